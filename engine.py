@@ -1,0 +1,224 @@
+"""The one training loop: precision, schedule, progress, checkpoints and resume."""
+
+from __future__ import annotations
+
+import contextlib
+import io
+import math
+import platform
+import time
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Annotated, Any
+
+import torch
+from torch import Tensor, nn
+from tqdm import tqdm
+
+import models
+import runs
+
+Losses = Callable[[Tensor, float], dict[str, Tensor]]  # (sample indices, progress from 0 to 1) -> "loss" and extras
+PATIENCE = 20  # non-finite steps in a row before a run is stopped
+
+
+@dataclass(frozen=True)
+class Schedule:
+    epochs: Annotated[int, "training epochs"] = 300
+    batch_size: Annotated[int, "clouds per step"] = 128
+    lr: Annotated[float, "peak learning rate"] = 1e-3
+    weight_decay: Annotated[float, "AdamW's weight decay"] = 0.05
+    warmup: float = 1 / 30  # share of training: 10 epochs of 300
+    clip: float = 0  # largest gradient norm; 0 for none
+    decay_tokens: bool = False
+
+    def __post_init__(self) -> None:
+        if self.epochs < 1 or self.batch_size < 2:
+            raise ValueError("training needs at least 1 epoch and, for BatchNorm, a batch of at least 2")
+
+    def learning_rate(self, progress: float) -> float:
+        """Linear warm-up, then a cosine over the whole run, both from a floor of 1e-6."""
+        height = progress / self.warmup if progress < self.warmup else (1 + math.cos(math.pi * progress)) / 2
+        floor = min(1e-6, self.lr)
+        return floor + (self.lr - floor) * height
+
+
+class Hardware:
+    """A device and a precision: bf16 where it is native, fp16 on older GPUs such as the V100, else fp32."""
+
+    def __init__(self, device: str = "auto", precision: str = "auto") -> None:
+        if device == "auto":
+            device = "cuda" if torch.cuda.is_available() else "cpu"
+        if device not in ("cpu", *(["cuda"] * torch.cuda.is_available()), *self.gpus()):
+            raise ValueError(f"--device {device} is not available; this machine has {', '.join(['cpu', *self.gpus()])}")
+        self.device = torch.device(device)
+        if precision == "auto" and self.device.type == "cuda":
+            precision = "bf16" if torch.cuda.get_device_capability(self.device)[0] >= 8 else "fp16"
+        elif precision == "auto":
+            precision = "bf16" if torch.cpu._is_avx512_bf16_supported() else "fp32"
+        self.precision = precision
+
+    @staticmethod
+    def gpus() -> list[str]:
+        return [f"cuda:{i}" for i in range(torch.cuda.device_count())]
+
+    def autocast(self, enabled: bool = True) -> contextlib.AbstractContextManager:
+        dtype = torch.float16 if self.precision == "fp16" else torch.bfloat16
+        return torch.autocast(self.device.type, dtype, enabled and self.precision != "fp32")
+
+    def describe(self) -> dict[str, str]:
+        cpu = f"CPU ({platform.machine()}, {torch.get_num_threads()} threads)"
+        name = torch.cuda.get_device_name(self.device) if self.device.type == "cuda" else cpu
+        return {"device": name, "precision": self.precision, "torch": str(torch.__version__)}
+
+    def hold(self, data: Tensor) -> Tensor:
+        """Move a data set to the GPU if that leaves most of the memory for training."""
+        fits = self.device.type == "cuda" and data.nbytes < 0.35 * torch.cuda.mem_get_info(self.device)[0]
+        return data.to(self.device) if fits else data
+
+    def take(self, data: Tensor, index: Tensor) -> Tensor:
+        return data[index.to(data.device)].to(self.device)
+
+    @torch.no_grad()
+    def infer(self, function: Callable[[Tensor], Tensor], data: Tensor, batch_size: int, exact: bool = True) -> Tensor:
+        """`function` over a data set, in fp32 if `exact`; the result is on the CPU."""
+        with self.autocast(not exact):
+            return torch.cat([function(batch.to(self.device)).float().cpu() for batch in data.split(batch_size)])
+
+
+def seed_all(*numbers: int) -> None:
+    """Seed torch from several numbers, such as a run's seed and its epoch."""
+    value = 0
+    for number in numbers:
+        value = (value * 1_000_003 + number + 1) % 2**32
+    torch.manual_seed(value)
+
+
+class Stepper:
+    """AdamW steps. One whose gradient is not finite is skipped, on the device, with no wait for the host."""
+
+    def __init__(self, model: nn.Module, schedule: Schedule, hardware: Hardware) -> None:
+        self.schedule, self.hardware = schedule, hardware
+        groups: dict[bool, list[nn.Parameter]] = defaultdict(list)
+        for name, parameter in model.named_parameters():
+            if parameter.requires_grad:
+                groups[parameter.ndim > 1 and (schedule.decay_tokens or "token" not in name)].append(parameter)
+        self.parameters = [parameter for group in groups.values() for parameter in group]
+        decays = [{"params": group, "weight_decay": schedule.weight_decay * on} for on, group in groups.items()]
+        self.optimizer = torch.optim.AdamW(decays, schedule.lr, fused=True)
+        # Only fp16 needs its loss scaled, but the scaler is also what skips a bad step.
+        unscaled: dict[str, Any] = {"init_scale": 1.0, "growth_interval": 2**30, "backoff_factor": 1 - 1e-9}
+        self.scaler = torch.amp.GradScaler(hardware.device.type, **({} if hardware.precision == "fp16" else unscaled))
+
+    def __call__(self, losses: Losses, index: Tensor, progress: float) -> dict[str, Tensor]:
+        for group in self.optimizer.param_groups:
+            group["lr"] = self.schedule.learning_rate(progress)
+        with self.hardware.autocast():
+            values = losses(index, progress)
+        self.scaler.scale(values["loss"]).backward()
+        if self.schedule.clip:
+            self.scaler.unscale_(self.optimizer)
+            nn.utils.clip_grad_norm_(self.parameters, self.schedule.clip, foreach=True)
+        self.scaler.step(self.optimizer)
+        self.scaler.update()
+        self.optimizer.zero_grad()
+        return values
+
+
+def save(run: runs.Run, model: nn.Module, description: dict[str, Any], **extra: Any) -> None:
+    """A checkpoint is tensors and plain values: what the model is, and its weights."""
+    weights = {name: value.cpu() for name, value in model.state_dict().items()}
+    content = io.BytesIO()  # torch's own writer hides the cause of a failed write
+    torch.save({"format": models.FORMAT, **description, "weights": weights, **extra}, content)
+    with runs.atomic(run.checkpoint) as file:
+        file.write(content.getbuffer())
+
+
+def train_epoch(
+    model: nn.Module, losses: Losses, batches: Tensor, epoch: int, stepper: Stepper, bar: tqdm
+) -> dict[str, float]:
+    """One pass over `batches` (steps, batch size). Returns the means over its finite steps."""
+    model.train()
+    statistics = [(buffer, buffer.clone()) for buffer in model.buffers() if buffer.is_floating_point()]
+    history = []
+    for step, index in enumerate(batches, 1):
+        values = stepper(losses, index, (epoch + (step - 0.5) / len(batches)) / stepper.schedule.epochs)
+        history.append(torch.stack([value.detach().float() for value in values.values()]))
+        bar.update()
+        if step % PATIENCE == 0 or step == len(batches):
+            recent = torch.stack(history[-PATIENCE:])[:, list(values).index("loss")].cpu()
+            if not recent.isfinite().any():
+                raise FloatingPointError(
+                    f"the loss stays non-finite in epoch {epoch + 1}; the last checkpoint is untouched. "
+                    "Try --precision fp32, or a lower --lr in a new --out"
+                )
+            bar.set_postfix_str(f"epoch {epoch + 1}, loss {recent.nanmean():.4g}", refresh=False)
+    for buffer, before in statistics:  # a skipped step may still have spoilt BatchNorm's running statistics
+        buffer.copy_(buffer.where(buffer.isfinite(), before))
+    table = torch.stack(history)
+    return dict(zip(values, table.where(table.isfinite(), torch.nan).nanmean(0).tolist(), strict=True))
+
+
+def train(
+    model: nn.Module,
+    losses: Losses,
+    size: int,
+    schedule: Schedule,
+    hardware: Hardware,
+    seed: int,
+    run: runs.Run | None = None,
+    description: dict[str, Any] | None = None,
+    evaluate: Callable[[bool], dict[str, float]] | None = None,
+) -> list[dict[str, Any]]:
+    """Train on `size` samples and return the log, a line per epoch. `evaluate` is told if the epoch is the last.
+
+    With a `run`, training resumes from its checkpoint and leaves one. Every epoch reseeds torch, so a resumed
+    run draws the same numbers as an unbroken one.
+    """
+    if size < 2:
+        raise ValueError("training needs at least 2 clouds")
+    stepper, log = Stepper(model.to(hardware.device), schedule, hardware), []
+    if run and run.checkpoint.exists():
+        log = resume(run, model, stepper)
+    batch_size = min(schedule.batch_size, size)
+    steps, next_save = size // batch_size, 0.0
+    total, done = schedule.epochs * steps, len(log) * steps
+    with tqdm(total=total, initial=done, unit="step", leave=False, smoothing=0.02, disable=None if run else True) as bar:
+        for epoch in range(len(log), schedule.epochs):
+            seed_all(seed, epoch)
+            batches = torch.randperm(size)[: steps * batch_size].view(steps, -1).to(hardware.device)
+            line = {"epoch": epoch + 1, **train_epoch(model, losses, batches, epoch, stepper, bar)}
+            model.eval()
+            log.append(line | (evaluate(epoch + 1 == schedule.epochs) if evaluate else {}))
+            if not run:
+                continue
+            if (start := time.perf_counter()) >= next_save:  # after every epoch, unless that takes over 5% of the time
+                state = {"optimizer": stepper.optimizer.state_dict(), "scaler": stepper.scaler.state_dict()}
+                state |= {"log": log, "seconds": run.seconds, "precision": hardware.precision}
+                save(run, model, description or {}, training=state)
+                next_save = start + 20 * (time.perf_counter() - start)
+            run.write_log(log)
+            if bar.disable:  # no terminal: a line per epoch takes the bar's place
+                left = run.seconds / len(log) * (schedule.epochs - len(log))
+                figures = ", ".join(f"{name} {value:.4g}" for name, value in log[-1].items())
+                print(f"{figures}; {tqdm.format_interval(left)} left", flush=True)
+    if run:
+        run.write_log(log)
+        save(run, model, description or {})
+    return log
+
+
+def resume(run: runs.Run, model: nn.Module, stepper: Stepper) -> list[dict[str, Any]]:
+    checkpoint = models.load_checkpoint(run.checkpoint)
+    model.load_state_dict(checkpoint["weights"])
+    model.eval()
+    if "training" not in checkpoint:  # training had ended; only the result is missing
+        return run.read_log()
+    state = checkpoint["training"]
+    stepper.optimizer.load_state_dict(state["optimizer"])
+    if state["precision"] == stepper.hardware.precision:
+        stepper.scaler.load_state_dict(state["scaler"])
+    run.started -= state["seconds"]
+    print(f"{run.folder}: resuming after epoch {len(state['log'])}")
+    return state["log"]

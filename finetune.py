@@ -1,0 +1,176 @@
+"""Train a classifier on a labelled set: the whole network (full), or a head on the frozen encoder (linear, mlp3).
+
+python finetune.py --data data/ScanObjectNN --variant pb_t50_rs --out runs/rae-full --checkpoint runs/rae
+"""
+
+from __future__ import annotations
+
+import argparse
+from dataclasses import asdict, dataclass, replace
+from typing import Annotated, Any, Literal
+
+from torch import Tensor
+
+import classifier
+import cli
+import corruptions
+import data
+import engine
+import layouts
+import models
+import pretrain
+import runs
+import stage
+
+Readout = Literal["a", "b", "c", "d", "sum", "class", "pooled"]
+
+
+@dataclass(frozen=True)
+class Recipe(engine.Schedule):
+    epochs: Annotated[int, "training epochs; 200 for encoders without patches"] = 300
+    batch_size: Annotated[int, "clouds per step"] = 32
+    lr: Annotated[float, "peak learning rate; 1e-3 on a frozen encoder"] = 5e-4
+    clip: float = 10
+    protocol: Annotated[Literal["full", "linear", "mlp3"], "what is trained"] = "full"
+    readout: Annotated[Readout, "a to d: Point-RAE's Fig. 4; class: [class token; max]; pooled: the probe's"] = "b"
+    augment: Annotated[str, "augmentation, such as scale+translate or rotate_y"] = "scale+translate"
+    rsmix: Annotated[bool, "mix clouds by RSMix; on for Point-RAE on ScanObjectNN"] = False
+    smoothing: Annotated[float, "share of the label given to other classes"] = 0.0
+    votes: Annotated[int, "augmented passes averaged for the voting figure; 0 for none"] = 10
+
+
+SCHEDULES: dict[str, dict[str, Any]] = {
+    "paper": {},
+    "small": {"epochs": 10, "lr": 1e-3},
+    "demo": {"epochs": 8, "lr": 3e-3, "votes": 3},
+}
+
+
+def default_recipe(args: argparse.Namespace, start: stage.Start, scanned: bool) -> Recipe:
+    """Each paper's recipe for this encoder and protocol, on ScanObjectNN (`scanned`) or on clean shapes."""
+    protocol, transformer = args.protocol or "full", start.config.encoder == "transformer"
+    values: dict[str, Any] = {"protocol": protocol, "readout": "pooled", "decay_tokens": start.recipe == "rae"}
+    if start.recipe == "rae":
+        if transformer:
+            trained = start.checkpoint is None or regressor_depth(start) > 0
+            values["readout"] = {"full": "b", "linear": "c", "mlp3": "d"}[protocol] if trained else "a"
+        if scanned:
+            values |= {"augment": "rotate_y", "rsmix": True}
+        if values.get("rsmix") if args.rsmix is None else args.rsmix:
+            values["smoothing"] = 0.2
+    elif transformer and protocol == "full":
+        values["readout"] = "class"
+    elif not start.config.on_patches:
+        values |= {"epochs": 200, "smoothing": 0.3}
+    if protocol != "full":
+        values["lr"] = 1e-3
+    return Recipe(**values | SCHEDULES[args.preset] | ({"votes": 0} if scanned else {}))
+
+
+def regressor_depth(start: stage.Start) -> int:
+    weights = start.checkpoint["weights"] if start.checkpoint else {}
+    return len({name.split(".")[2] for name in weights if name.startswith("regressor.layers.")})
+
+
+def check(recipe: Recipe, start: stage.Start) -> None:
+    corruptions.parse_augmentation(recipe.augment)
+    if recipe.smoothing >= 1:
+        raise ValueError("--smoothing must be below 1")
+    if recipe.readout != "pooled" and start.config.encoder != "transformer":
+        raise ValueError(f"--readout {recipe.readout} reads the tokens of transformer, not of {start.config.encoder}")
+    if recipe.readout in classifier.REGRESSOR_READOUTS and start.checkpoint and not regressor_depth(start):
+        raise ValueError(f"--readout {recipe.readout} reads a regressor, and the checkpoint has none; use --readout a")
+
+
+def build(start: stage.Start, sizes: models.EncoderConfig, recipe: Recipe, classes: int, preset: str) -> Any:
+    """A classifier with the checkpoint's encoder and regressor, and a new head."""
+    head = classifier.DAE_HEADS.get(sizes.encoder, {}) if start.recipe == "dae" else {}
+    if recipe.protocol == "linear":
+        head = {"hidden": (), "dropout": ()}
+    depth = regressor_depth(start) or pretrain.RAE_SIZES[preset].get("regressor_depth", 4)
+    config = classifier.Config(classes, recipe.readout, regressor_depth=depth, frozen=recipe.protocol != "full", **head)
+    sizes = replace(sizes, class_token=sizes.class_token or recipe.readout == "class")
+    model = classifier.Classifier(start.encoder(sizes), config)
+    if model.regressor and start.checkpoint:
+        model.regressor.load_state_dict(models.weights_under("regressor.", start.checkpoint["weights"]))
+    return model
+
+
+def accuracy(logits: Tensor, labels: Tensor) -> float:
+    return 100 * (logits.argmax(1) == labels).double().mean().item()
+
+
+def fit(
+    model: classifier.Classifier,
+    dataset: data.Dataset,
+    recipe: Recipe,
+    hardware: engine.Hardware,
+    seed: int,
+    run: runs.Run | None = None,
+    description: dict[str, Any] | None = None,
+) -> dict[str, float]:
+    """Train, and score the test split. Training draws its points from an FPS pool 1200/1024 times as large."""
+    count, stored = model.encoder.config.points, dataset.points.shape[1]
+    pool = data.at_count(dataset, max(min(count * 1200 // 1024, stored), count), hardware.device)
+    test = hardware.hold(data.to_count(pool[dataset.test].to(hardware.device), count).cpu())
+    train, labels = hardware.hold(pool[dataset.train]), dataset.labels.to(hardware.device)
+    truth = dataset.labels[dataset.test]
+
+    def losses(index: Tensor, _: float) -> dict[str, Tensor]:
+        points, label = corruptions.resample(hardware.take(train, index), count), labels[index]
+        if recipe.rsmix:
+            points, partner, share = corruptions.rsmix(points)
+        logits = model(corruptions.augment(points, recipe.augment))
+        loss = classifier.cross_entropy(logits, label, recipe.smoothing)
+        if recipe.rsmix:
+            loss = loss.lerp(classifier.cross_entropy(logits, label[partner], recipe.smoothing), share)
+        return {"loss": loss.mean()}
+
+    def evaluate(last: bool) -> dict[str, float]:
+        return {"accuracy": accuracy(hardware.infer(model, test, recipe.batch_size, exact=last), truth)}
+
+    def vote(points: Tensor) -> Tensor:
+        return model(corruptions.augment(corruptions.resample(points, count), recipe.augment))
+
+    log = engine.train(model, losses, len(train), recipe, hardware, seed, run, description, evaluate)
+    metrics = {"accuracy": log[-1]["accuracy"], "best_epoch_accuracy": max(line["accuracy"] for line in log)}
+    if recipe.votes:
+        engine.seed_all(seed, recipe.epochs)
+        passes = [hardware.infer(vote, pool[dataset.test], recipe.batch_size, False) for _ in range(recipe.votes)]
+        metrics["voting_accuracy"] = accuracy(sum(passes[1:], passes[0]), truth)
+    return metrics
+
+
+def describe(model: classifier.Classifier, args: argparse.Namespace, dataset: data.Dataset, run: runs.Run) -> dict:
+    """What a classifier's checkpoint says about it."""
+    built = {"encoder": asdict(model.encoder.config), "classifier": asdict(model.config), "classes": dataset.classes}
+    return {"method": run.settings["recipe"], **built, **stage.preparation(args, dataset), "settings": run.settings}
+
+
+def parser() -> argparse.ArgumentParser:
+    return stage.downstream_parser(__doc__, Recipe())
+
+
+@cli.command
+def main(argv: cli.Argv = None) -> None:
+    args = parser().parse_args(argv)
+    hardware = engine.Hardware(args.device, args.precision)
+    start, dataset = stage.Start.of(args), stage.labelled_data(args)
+    scanned = dataset.name in layouts.VARIANTS
+    if args.preset == "paper" and scanned and start.config.on_patches:
+        start = start.with_points(2048)
+    (recipe, sizes), changes = cli.override(args, "here", default_recipe(args, start, scanned), start.config)
+    check(recipe, start)
+    settings = stage.settings("finetune", args, dataset, [recipe, sizes], changes, **start.describe())
+
+    with runs.Run(args.out, settings) as run:
+        if run.skip():
+            return
+        engine.seed_all(args.seed)
+        model = build(start, sizes, recipe, len(dataset.classes), args.preset)
+        metrics = fit(model, dataset, recipe, hardware, args.seed, run, describe(model, args, dataset, run))
+        run.finish(metrics, hardware.describe())
+
+
+if __name__ == "__main__":
+    main()

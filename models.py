@@ -1,0 +1,623 @@
+"""The layers both papers share, their six encoders, and `load_encoder`.
+
+Copy this file with fps_knn.py. Every encoder maps clouds (b, n, 3) to one pooled feature (b, encoder.dim).
+Channels come last throughout, so a 1×1 convolution is a Linear. Shapes: b clouds, n points, m patches or tokens,
+k neighbours, c channels, h heads.
+"""
+
+from __future__ import annotations
+
+import itertools
+import pickle
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import torch
+import torch.nn.functional as F
+from einops import rearrange, reduce, repeat
+from torch import Tensor, nn
+
+import fps_knn
+
+FORMAT = 1  # of checkpoints
+EncoderName = Literal["transformer", "dgcnn", "pointnet", "pointnet2", "point_transformer", "hierarchical"]
+
+
+@dataclass(frozen=True)
+class EncoderConfig:
+    """An encoder's sizes. The defaults are the standard Transformer's; `PAPER_ENCODERS` has all six."""
+
+    encoder: Annotated[EncoderName, "architecture"] = "transformer"
+    points: Annotated[int, "points per input cloud"] = 1024
+    width: Annotated[int, "channels of the first stage; later stages are multiples of it"] = 384
+    depth: Annotated[int, "Transformer blocks (per scale, if hierarchical)"] = 12
+    heads: Annotated[int, "attention heads"] = 6
+    neighbours: Annotated[int, "points per patch or neighbourhood"] = 32
+    stride: Annotated[int, "input points per patch centre"] = 16
+    tnets: Annotated[bool, "give PointNet its two T-Nets"] = False
+    embed_width: int = 128
+    drop_path: float = 0.1
+    class_token: bool = False
+    pooling: Literal["sum", "concat"] = "sum"  # Point-DAE's max + mean, or Point-RAE's [mean; max]
+
+    def __post_init__(self) -> None:
+        if self.tnets and self.encoder != "pointnet":
+            raise ValueError(f"T-Nets belong to pointnet, not {self.encoder}")
+        if self.on_patches and self.width % self.heads:
+            raise ValueError(f"a width of {self.width} does not divide into {self.heads} heads")
+        if self.on_patches and self.patches < 2:
+            raise ValueError(f"{self.points} points at a stride of {self.stride} leave fewer than two patches")
+        if self.encoder == "point_transformer" and self.width % 8:
+            raise ValueError("point_transformer needs a width that is a multiple of 8")
+
+    @property
+    def on_patches(self) -> bool:
+        return self.encoder in ("transformer", "hierarchical")
+
+    @property
+    def patches(self) -> int:
+        """At the coarsest scale."""
+        return self.points // self.stride // (8 if self.encoder == "hierarchical" else 1)
+
+
+PAPER_ENCODERS = {
+    "transformer": EncoderConfig(),
+    "dgcnn": EncoderConfig("dgcnn", width=64, neighbours=20),
+    "pointnet": EncoderConfig("pointnet", width=64),
+    "pointnet2": EncoderConfig("pointnet2", width=64, neighbours=32, stride=2),
+    "point_transformer": EncoderConfig("point_transformer", width=32, neighbours=16),
+    "hierarchical": EncoderConfig("hierarchical", points=2048, width=96, depth=5, neighbours=16, stride=4),
+}
+
+
+# Pointwise layers
+
+
+class BatchNorm(nn.BatchNorm1d):
+    """BatchNorm over every axis but the last."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return super().forward(x.flatten(0, -2)).view_as(x)
+
+
+def mlp(*widths: int, activation: Callable[[], nn.Module] = nn.ReLU, norm: bool = False) -> nn.Sequential:
+    """Linear layers with (BatchNorm and) an activation between them."""
+    layers: list[nn.Module] = []
+    for inputs, outputs in itertools.pairwise(widths[:-1]):
+        layers += [nn.Linear(inputs, outputs), *([BatchNorm(outputs)] if norm else []), activation()]
+    return nn.Sequential(*layers, nn.Linear(*widths[-2:]))
+
+
+def normed_mlp(*widths: int, bias: bool = False) -> nn.Sequential:
+    """Linear, BatchNorm and ReLU on every layer, the last included."""
+    layers = ((nn.Linear(i, o, bias), BatchNorm(o), nn.ReLU()) for i, o in itertools.pairwise(widths))
+    return nn.Sequential(*itertools.chain(*layers))
+
+
+def on_concat(layers: nn.Sequential, *parts: Tensor) -> Tensor:
+    """layers(concat(parts)), for parts that broadcast against each other.
+
+    W[g; f] = W₁g + W₂f, so a part shared by many points passes the first Linear once, not once per point.
+    """
+    first, *rest = layers.children()
+    assert isinstance(first, nn.Linear)
+    weights = first.weight.split([part.shape[-1] for part in parts], 1)
+    x = F.linear(parts[0], weights[0], first.bias)
+    for part, weight in zip(parts[1:], weights[1:], strict=True):
+        x = x + F.linear(part, weight)
+    for layer in rest:
+        x = layer(x)
+    return x
+
+
+def max_pool(x: Tensor) -> Tensor:
+    """(..., k, c) -> (..., c). Backward keeps the winners' indices, not x."""
+    return x.max(-2).values if x.requires_grad else x.amax(-2)
+
+
+def pool(tokens: Tensor, how: str) -> Tensor:
+    mean, peak = tokens.mean(1), max_pool(tokens)
+    return mean + peak if how == "sum" else torch.cat([mean, peak], -1)
+
+
+class PatchEmbed(nn.Module):
+    """A mini-PointNet (Point-DAE, Eq. 8): f = first(patch), token = max second([max f; f])."""
+
+    def __init__(self, inputs: int, hidden: int, middle: int, joined: int, outputs: int) -> None:
+        super().__init__()
+        self.first = mlp(inputs, hidden, middle, norm=True)
+        self.second = mlp(2 * middle, joined, outputs, norm=True)
+
+    @classmethod
+    def of_points(cls, hidden: int, outputs: int) -> PatchEmbed:
+        return cls(3, hidden, 2 * hidden, 4 * hidden, outputs)
+
+    def forward(self, patches: Tensor) -> Tensor:
+        """(b, m, k, c) -> (b, m, outputs).
+
+        With f = A h + a:  W[max f; f] + w = (W₂A) h + (W₁ max f + W₂a + w), and the bracket is one row per patch.
+        """
+        h = self.first[:-1](patches)
+        lift: Any = self.first[-1]
+        join: Any = self.second[0]
+        w1, w2 = join.weight.chunk(2, 1)
+        per_patch = F.linear(max_pool(lift(h)), w1, F.linear(lift.bias, w2, join.bias))
+        return max_pool(self.second[1:](F.linear(h, w2 @ lift.weight) + per_patch[..., None, :]))
+
+
+# Transformer layers
+
+
+def position_mlp(width: int, hidden: int = 128) -> nn.Sequential:
+    return mlp(3, hidden, width, activation=nn.GELU)
+
+
+def token(*shape: int) -> nn.Parameter:
+    return nn.Parameter(nn.init.trunc_normal_(torch.empty(shape), std=0.02))
+
+
+def initialise(module: nn.Module, scheme: Literal["normal", "xavier"]) -> None:
+    for layer in module.modules():
+        if isinstance(layer, nn.Linear):
+            if scheme == "normal":
+                nn.init.trunc_normal_(layer.weight, std=0.02)
+            else:
+                nn.init.xavier_uniform_(layer.weight)
+            if layer.bias is not None:
+                nn.init.zeros_(layer.bias)
+
+
+class DropPath(nn.Module):
+    """Skip a residual branch for a random share of the clouds."""
+
+    def __init__(self, rate: float) -> None:
+        super().__init__()
+        self.rate = rate
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x * F.dropout(x.new_ones(len(x), 1, 1), self.rate) if self.training and self.rate else x
+
+
+def drop_rates(last: float, depth: int) -> list[float]:
+    return [last * i / max(depth - 1, 1) for i in range(depth)]
+
+
+class Attention(nn.Module):
+    def __init__(self, width: int, heads: int, qkv_bias: bool = False) -> None:
+        super().__init__()
+        self.heads = heads
+        self.qkv = nn.Linear(width, 3 * width, qkv_bias)
+        self.proj = nn.Linear(width, width)
+
+    def project(self, x: Tensor, third: int) -> Tensor:
+        bias = None if self.qkv.bias is None else self.qkv.bias.chunk(3)[third]
+        return F.linear(x, self.qkv.weight.chunk(3)[third], bias)
+
+    def forward(
+        self, query: Tensor, key: Tensor, value: Tensor, keep: Tensor | None = None, prompts: Tensor | None = None
+    ) -> Tensor:
+        """`keep` (b, m) marks the keys that are not padding; `prompts` (1 or b, p, c) add keys and values."""
+        if query is key is value:
+            q, k, v = self.qkv(query).chunk(3, -1)
+        else:
+            q, k, v = self.project(query, 0), self.project(key, 1), self.project(value, 2)
+        if prompts is not None:
+            k = torch.cat([self.project(prompts, 1).expand(len(k), -1, -1), k], 1)
+            v = torch.cat([self.project(prompts, 2).expand(len(v), -1, -1), v], 1)
+        q, k, v = (rearrange(x, "b m (h c) -> b h m c", h=self.heads) for x in (q, k, v))
+        mask = None if keep is None else rearrange(keep, "b m -> b 1 1 m")
+        return self.proj(rearrange(attend(q, k, v, mask), "b h m c -> b m (h c)"))
+
+
+def attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Tensor:
+    if not (q.is_cpu and q.dtype == torch.bfloat16):
+        return F.scaled_dot_product_attention(q, k, v, mask)
+    # On CPU, SDPA's bf16 backward takes several times as long as the equation.
+    scores = (q * q.shape[-1] ** -0.5) @ k.mT
+    return (scores if mask is None else scores.masked_fill(~mask, -torch.inf)).softmax(-1) @ v
+
+
+class Block(nn.Module):
+    """A pre-norm Transformer block."""
+
+    def __init__(self, width: int, heads: int, drop_path: float = 0, qkv_bias: bool = False, eps: float = 1e-5) -> None:
+        super().__init__()
+        self.norm1, self.norm2 = nn.LayerNorm(width, eps), nn.LayerNorm(width, eps)
+        self.attn = Attention(width, heads, qkv_bias)
+        self.mlp = mlp(width, 4 * width, width, activation=nn.GELU)
+        self.drop = DropPath(drop_path)
+
+    def forward(self, x: Tensor, keep: Tensor | None = None, prompts: Tensor | None = None, last: int = 0) -> Tensor:
+        """With `last`, only that many trailing tokens are computed; the others still supply keys and values."""
+        h = self.norm1(x)
+        x, query = (x[:, -last:], h[:, -last:]) if last else (x, h)
+        x = x + self.drop(self.attn(query, h, h, keep, None if prompts is None else self.norm1(prompts)))
+        return x + self.drop(self.mlp(self.norm2(x)))
+
+
+class Stack(nn.Module):
+    """Blocks with the positions added before every one. The final LayerNorm is the caller's to apply."""
+
+    def __init__(self, width: int, heads: int, drop_paths: Sequence[float]) -> None:
+        super().__init__()
+        self.blocks = nn.ModuleList(Block(width, heads, rate) for rate in drop_paths)
+
+    def forward(self, x: Tensor, position: Tensor, keep: Tensor | None = None, last: int = 0) -> Tensor:
+        x = fps_knn.at_least_fp32(x)  # the residual stream stays in fp32 under autocast
+        for block in self.blocks:
+            x = block(x + position, keep, last=last if block is self.blocks[-1] else 0)
+        return x
+
+
+def check_mask_ratio(ratio: Sequence[float]) -> None:
+    if not (len(ratio) in (1, 2) and 0 < ratio[0] <= ratio[-1] < 1):
+        raise ValueError("the mask ratio is one number between 0 and 1, or a low and a high one")
+
+
+def random_split(centers: Tensor, ratio: Sequence[float]) -> tuple[Tensor, Tensor]:
+    """Visible and masked indices for patches (b, m, ...). ⌊αm⌋ are masked; a range of α is drawn from per batch."""
+    alpha = ratio[0] + (ratio[-1] - ratio[0]) * float(torch.rand((), device="cpu"))
+    masked = max(int(alpha * centers.shape[1]), 1) if alpha else 0
+    order = torch.rand(centers.shape[:2], device=centers.device).argsort(1)
+    return order[:, masked:], order[:, :masked]
+
+
+# EdgeConv
+
+
+def edge_moments(u: Tensor, v: Tensor, graph: Tensor) -> tuple[Tensor, Tensor]:
+    """Mean and variance (b, c), over each cloud's edges j -> i, of uⱼ + vᵢ.
+
+    Var(uⱼ + vᵢ) = Var uⱼ + 2 Cov(ūᵢ, vᵢ) + Var vᵢ, where ūᵢ is the mean of u over i's neighbours and
+    each uⱼ counts as often as j is a neighbour.
+    """
+    u, v = fps_knn.at_least_fp32(u), fps_knn.at_least_fp32(v)
+    b, n, k = graph.shape
+    edges = rearrange(graph, "b n k -> b (n k) 1")
+    share = u.new_zeros(b, n, 1).scatter_add(1, edges, u.new_ones(()).expand(edges.shape)) / (n * k)
+    u_mean, v_mean = (share * u).sum(1, keepdim=True), v.mean(1, keepdim=True)
+    u, v = u - u_mean, v - v_mean
+    bags = fps_knn.flat_index(graph, n).flatten(0, 1)
+    u_bar = F.embedding_bag(bags, u.flatten(0, 1), mode="mean").view_as(u)
+    return (u_mean + v_mean)[:, 0], (share * u * u).sum(1) + (v * v.add(u_bar, alpha=2)).mean(1)
+
+
+def neighbour_max(x: Tensor, graph: Tensor) -> Tensor:
+    """(b, n, c) -> each point's maximum over its neighbours. Edges exist a chunk at a time, never for backward."""
+    winners = []
+    clouds = max(fps_knn.chunk_size(x) // (graph[0].numel() * x.shape[-1]), 1)
+    for values, index in zip(x.detach().split(clouds), graph.split(clouds), strict=True):
+        edges = rearrange(fps_knn.gather(values, index), "b n k c -> (b n) c 1 k")
+        slot = F.max_pool2d(edges, (1, graph.shape[-1]), return_indices=True)[1]
+        winners.append(index.gather(2, slot.reshape(values.shape)))
+    return x.gather(1, torch.cat(winners))
+
+
+def merge_moments(mean: Tensor, variance: Tensor, axis: int) -> tuple[Tensor, Tensor]:
+    """The moments of a union of equally large sets (the law of total variance)."""
+    return mean.mean(axis), variance.mean(axis) + mean.var(axis, correction=0)
+
+
+class EdgeConv(nn.Module):
+    """max over neighbours j of LeakyReLU(norm(W[xⱼ - xᵢ; xᵢ])), without forming the edges.
+
+    W[xⱼ - xᵢ; xᵢ] = uⱼ + vᵢ with u = W₁x and v = (W₂ - W₁)x. The norm and LeakyReLU are monotone in each
+    channel, so the max moves inside, onto u: a max where the norm's gain is positive, a min where it is negative.
+    """
+
+    def __init__(self, inputs: int, outputs: int, groups: int = 0) -> None:
+        super().__init__()
+        self.linear = nn.Linear(2 * inputs, outputs, bias=False)
+        self.norm = nn.GroupNorm(groups, outputs) if groups else BatchNorm(outputs)
+
+    def forward(self, x: Tensor, graph: Tensor) -> Tensor:
+        """x (b, n, inputs), graph (b, n, k) -> (b, n, outputs)."""
+        w1, w2 = self.linear.weight.chunk(2, 1)
+        if x.shape[-1] == 3:  # coordinates: rounding u and v to half precision would swamp xⱼ - xᵢ
+            u, v = (fps_knn.matmul_fp32(x, w.T) for w in (w1, w2 - w1))
+        else:
+            u, v = F.linear(x, w1), F.linear(x, w2 - w1)
+        mean, variance = self.statistics(u, v, graph)
+        sign = torch.where(self.norm.weight < 0, -1, 1).to(u.dtype)
+        gain = self.norm.weight * (variance + self.norm.eps).rsqrt()
+        edge = sign * neighbour_max(sign * u, graph) + v
+        return F.leaky_relu(torch.addcmul(self.norm.bias - mean * gain, edge, gain), 0.2)
+
+    def statistics(self, u: Tensor, v: Tensor, graph: Tensor) -> tuple[Tensor, Tensor]:
+        """The mean and variance that the norm would have found on the edges."""
+        norm: Any = self.norm
+        if isinstance(norm, nn.GroupNorm):
+            size = u.shape[-1] // norm.num_groups
+            mean, variance = (rearrange(x, "b (g c) -> b g c", c=size) for x in edge_moments(u, v, graph))
+            mean, variance = (repeat(x, "b g -> b 1 (g c)", c=size) for x in merge_moments(mean, variance, 2))
+            return mean, variance
+        if not self.training:
+            return norm.running_mean, norm.running_var
+        mean, variance = merge_moments(*edge_moments(u, v, graph), 0)
+        with torch.no_grad():
+            norm.running_mean.lerp_(mean, norm.momentum)
+            norm.running_var.lerp_(variance * (graph.numel() / (graph.numel() - 1)), norm.momentum)
+            norm.num_batches_tracked += 1
+        return mean, variance
+
+
+# Encoders
+
+
+class Encoder(nn.Module):
+    """forward: clouds (b, n, 3) -> features (b, dim)."""
+
+    def __init__(self, config: EncoderConfig, dim: int) -> None:
+        super().__init__()
+        self.config, self.dim = config, dim
+
+
+class Transformer(Encoder):
+    """The standard Transformer on FPS + kNN patches (Point-DAE, Eq. 8-9)."""
+
+    def __init__(self, config: EncoderConfig) -> None:
+        width = config.width
+        super().__init__(config, width if config.pooling == "sum" else 2 * width)
+        self.embed = PatchEmbed.of_points(config.embed_width, width)
+        self.position = position_mlp(width)
+        self.stack = Stack(width, config.heads, drop_rates(config.drop_path, config.depth))
+        self.norm = nn.LayerNorm(width)
+        if config.class_token:
+            self.cls_token, self.cls_position = token(1, 1, width), token(1, 1, width)
+        initialise(self, "normal")
+
+    def group(self, points: Tensor) -> fps_knn.Groups:
+        return fps_knn.group(points, max(points.shape[1] // self.config.stride, 1), self.config.neighbours)
+
+    def attend(self, centers: Tensor, tokens: Tensor) -> Tensor:
+        """(b, m, c) embedded patches -> encoded tokens, behind the class token if there is one."""
+        position = self.position(centers)
+        if self.config.class_token:
+            tokens = torch.cat([self.cls_token.expand(len(tokens), 1, -1), tokens], 1)
+            position = torch.cat([self.cls_position.expand(len(tokens), 1, -1), position], 1)
+        return self.norm(self.stack(tokens, position))
+
+    def encode(self, centers: Tensor, patches: Tensor) -> Tensor:
+        """One token (b, m, c) for each patch given."""
+        return self.attend(centers, self.embed(patches))[:, -centers.shape[1] :]
+
+    def forward(self, points: Tensor) -> Tensor:
+        return pool(self.encode(*self.group(points).cut(points)), self.config.pooling)
+
+
+class Hierarchical(Encoder):
+    """Point-M2AE's Transformer: three scales, each grouped from the centres of the one before."""
+
+    def __init__(self, config: EncoderConfig) -> None:
+        self.widths = widths = [config.width, 2 * config.width, 4 * config.width]
+        super().__init__(config, widths[-1])
+        rates, depth = drop_rates(config.drop_path, 3 * config.depth), config.depth
+        self.embeds = nn.ModuleList([PatchEmbed.of_points(config.embed_width, widths[0])])
+        self.embeds.extend(PatchEmbed(c, c, c, 2 * c, 2 * c) for c in widths[:-1])
+        self.positions = nn.ModuleList(position_mlp(c, c) for c in widths)
+        self.stacks = nn.ModuleList(Stack(c, config.heads, rates[i * depth :][:depth]) for i, c in enumerate(widths))
+        self.norms = nn.ModuleList(nn.LayerNorm(c) for c in widths)
+        initialise(self, "normal")
+
+    def group(self, points: Tensor) -> list[fps_knn.Groups]:
+        """At paper size: 512, 256 and 64 centres with 16, 8 and 8 members."""
+        scales, k = [], self.config.neighbours
+        for stride, members in (self.config.stride, k), (2, max(k // 2, 1)), (4, max(k // 2, 1)):
+            scales.append(fps_knn.group(points, max(points.shape[1] // stride, 1), members))
+            points = fps_knn.gather(points, scales[-1].centers)
+        return scales
+
+    @staticmethod
+    def spread_mask(scales: list[fps_knn.Groups], visible: Tensor) -> list[tuple[Tensor, Tensor]]:
+        """Multi-scale masking: a token is visible iff it belongs to a visible token of the next scale.
+
+        Gives each scale's visible indices, padded to a fixed length by repeating them, and which are not padding.
+        """
+        levels = [(visible, torch.ones_like(visible, dtype=torch.bool))]
+        for fine, coarse in (scales[1], scales[2]), (scales[0], scales[1]):
+            members = coarse.pick(levels[0][0]).members.flatten(1)
+            seen = torch.zeros_like(fine.centers, dtype=torch.bool).scatter(1, members, True)
+            slots = torch.arange(min(members.shape[1], seen.shape[1]), device=seen.device)
+            levels.insert(0, (fps_knn.cycle_kept(seen, len(slots)), slots < seen.sum(1, keepdim=True)))
+        return levels
+
+    def encode(
+        self, points: Tensor, scales: list[fps_knn.Groups], visible: Tensor | None = None
+    ) -> list[tuple[Tensor, Tensor]]:
+        """Each scale's tokens (b, m, c), zero where masked, and which of them (b, m) are visible."""
+        if visible is None:
+            flags = [torch.ones_like(groups.centers, dtype=torch.bool) for groups in scales]
+            levels = [(keep.cumsum(1) - 1, keep) for keep in flags]
+        else:
+            levels = self.spread_mask(scales, visible)
+        outputs, tokens = [], None
+        for i, (groups, (index, keep)) in enumerate(zip(scales, levels, strict=True)):
+            centers, patches = groups.pick(index).cut(points)
+            members = patches if tokens is None else fps_knn.gather(tokens, groups.pick(index).members)
+            x = self.stacks[i](self.embeds[i](members), self.positions[i](centers), None if visible is None else keep)
+            tokens = scatter_tokens(x * keep[..., None], index, groups.centers.shape[1])
+            seen = torch.zeros_like(groups.centers, dtype=torch.bool).scatter(1, index, True)
+            outputs.append((self.norms[i](tokens) * seen[..., None], seen))
+            points = fps_knn.gather(points, groups.centers)
+        return outputs
+
+    def forward(self, points: Tensor) -> Tensor:
+        return pool(self.encode(points, self.group(points))[-1][0], "sum")
+
+
+def scatter_tokens(tokens: Tensor, index: Tensor, count: int) -> Tensor:
+    """Add tokens (b, m, c) into rows `index` (b, m) of a zero (b, count, c)."""
+    rows = tokens.new_zeros(len(tokens), count, tokens.shape[-1])
+    return rows.scatter_add(1, index[..., None].expand_as(tokens), tokens)
+
+
+class DGCNN(Encoder):
+    """Four EdgeConvs, each on the kNN graph of its own input, joined and max-pooled."""
+
+    def __init__(self, config: EncoderConfig) -> None:
+        widths = [config.width * i for i in (1, 1, 2, 4)]
+        super().__init__(config, 16 * config.width)
+        self.convs = nn.ModuleList(EdgeConv(i, o) for i, o in itertools.pairwise([3, *widths]))
+        self.linear = nn.Linear(sum(widths), self.dim, bias=False)
+        self.norm = BatchNorm(self.dim)
+
+    def forward(self, points: Tensor) -> Tensor:
+        x, stages = points, []
+        for conv in self.convs:
+            x = conv(x, fps_knn.knn(x, x, self.config.neighbours))
+            stages.append(x)
+        return F.leaky_relu(max_pool(self.norm(self.linear(torch.cat(stages, -1)))), 0.2)
+
+
+class TNet(nn.Module):
+    """Multiplies its input by a matrix predicted from it."""
+
+    def __init__(self, channels: int, width: int) -> None:
+        super().__init__()
+        self.points = normed_mlp(channels, width, 2 * width, 16 * width, bias=True)
+        self.matrix = mlp(16 * width, 8 * width, 4 * width, channels**2, norm=True)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x + x @ rearrange(self.matrix(max_pool(self.points(x))), "b (i o) -> b i o", i=x.shape[-1])
+
+
+class PointNet(Encoder):
+    def __init__(self, config: EncoderConfig) -> None:
+        width = config.width
+        super().__init__(config, 16 * width)
+        self.layers = nn.Sequential(
+            TNet(3, width) if config.tnets else nn.Identity(),
+            normed_mlp(3, width, bias=True),
+            TNet(width, width) if config.tnets else nn.Identity(),
+            mlp(width, 2 * width, self.dim, norm=True),
+            BatchNorm(self.dim),
+        )
+
+    def forward(self, points: Tensor) -> Tensor:
+        return max_pool(self.layers(points))
+
+
+class SetAbstraction(nn.Module):
+    """PointNet++'s layer: an MLP on [offset; feature] of each centre's neighbours, then their max."""
+
+    def __init__(self, widths: Sequence[int], neighbours: int, radius: float | None = None) -> None:
+        super().__init__()
+        self.layers = normed_mlp(3 + widths[0], *widths[1:])
+        self.neighbours, self.radius = neighbours, radius
+
+    def forward(self, points: Tensor, features: Tensor | None, count: int) -> tuple[Tensor, Tensor]:
+        groups = fps_knn.group(points, max(count, 1), self.neighbours, self.radius)
+        centers, x = groups.cut(points)
+        if features is not None:
+            x = torch.cat([x.to(features.dtype), fps_knn.gather(features, groups.members)], -1)
+        return centers, max_pool(self.layers(x))
+
+
+class PointNet2(Encoder):
+    """PointNet++ with single-scale grouping. Its centre counts are fixed by the config, as its radii are."""
+
+    def __init__(self, config: EncoderConfig) -> None:
+        w, k = config.width, config.neighbours
+        super().__init__(config, 16 * w)
+        self.fine = SetAbstraction([0, w, w, 2 * w], k, radius=0.2)
+        self.coarse = SetAbstraction([2 * w, 2 * w, 2 * w, 4 * w], 2 * k, radius=0.4)
+        self.whole = normed_mlp(3 + 4 * w, 4 * w, 8 * w, 16 * w)
+
+    def forward(self, points: Tensor) -> Tensor:
+        count = self.config.points // self.config.stride
+        points, features = self.coarse(*self.fine(points, None, count), count // 4)
+        return max_pool(on_concat(self.whole, points, features))
+
+
+class VectorAttention(nn.Module):
+    """Point Transformer's block: Σⱼ softmaxⱼ(γ(kⱼ - qᵢ + δ)) ⊙ (vⱼ + δ) over neighbours, δ from their offsets."""
+
+    def __init__(self, width: int, neighbours: int) -> None:
+        super().__init__()
+        self.neighbours = neighbours
+        self.before = normed_mlp(width, width)
+        self.qkv = nn.Linear(width, 3 * width)
+        self.delta = mlp(3, 3, width, norm=True)
+        self.gamma = nn.Sequential(BatchNorm(width), nn.ReLU(), mlp(width, width // 8, width // 8, norm=True))
+        self.after = nn.Sequential(BatchNorm(width), nn.ReLU(), nn.Linear(width, width, bias=False), BatchNorm(width))
+
+    def forward(self, points: Tensor, x: Tensor) -> Tensor:
+        graph = fps_knn.knn(points, points, min(self.neighbours, points.shape[1]))
+        q, k, v = self.qkv(self.before(x)).chunk(3, -1)
+        delta = self.delta(fps_knn.gather(points, graph) - points[:, :, None])
+        weights = self.gamma(fps_knn.gather(k, graph) - q[:, :, None] + delta).softmax(2)
+        values = rearrange(fps_knn.gather(v, graph) + delta, "b n k (h c) -> b n k h c", h=8)
+        return F.relu(x + self.after(reduce(weights[..., None, :] * values, "b n k h c -> b n (h c)", "sum")))
+
+
+class PointTransformer(Encoder):
+    """Five stages of one block each; every stage after the first keeps a quarter of the points."""
+
+    def __init__(self, config: EncoderConfig) -> None:
+        widths, k = [config.width * 2**i for i in range(5)], config.neighbours
+        super().__init__(config, widths[-1])
+        self.stem = normed_mlp(3, widths[0])
+        self.downs = nn.ModuleList(SetAbstraction(pair, k) for pair in itertools.pairwise(widths))
+        self.blocks = nn.ModuleList(VectorAttention(c, k if i else max(k // 2, 1)) for i, c in enumerate(widths))
+
+    def forward(self, points: Tensor) -> Tensor:
+        first, *blocks = self.blocks
+        x = first(points, self.stem(points))
+        for down, block in zip(self.downs, blocks, strict=True):
+            points, x = down(points, x, points.shape[1] // 4)
+            x = block(points, x)
+        return x.mean(1)
+
+
+def build_encoder(config: EncoderConfig) -> Encoder:
+    kinds: dict[str, Callable[[EncoderConfig], Encoder]] = {
+        "transformer": Transformer,
+        "dgcnn": DGCNN,
+        "pointnet": PointNet,
+        "pointnet2": PointNet2,
+        "point_transformer": PointTransformer,
+        "hierarchical": Hierarchical,
+    }
+    return kinds[config.encoder](config)
+
+
+# Checkpoints
+
+
+def read_tensors(path: Path) -> Any:
+    """torch.load that admits tensors and plain containers only, so a file cannot run code."""
+    try:
+        return torch.load(path, map_location="cpu", weights_only=True)
+    except pickle.UnpicklingError:
+        raise ValueError(f"{path}: refused, since it is damaged or holds more than tensors and plain values") from None
+    except (RuntimeError, EOFError, KeyError, IndexError, ValueError):
+        raise ValueError(f"{path}: not a PyTorch file, or cut off") from None
+
+
+def load_checkpoint(run: str | Path) -> dict[str, Any]:
+    """Read a RUN folder's checkpoint, or that file itself."""
+    path = Path(run) / "checkpoint.pt" if Path(run).is_dir() else Path(run)
+    if not path.is_file():
+        raise ValueError(f"{path}: no such checkpoint")
+    checkpoint = read_tensors(path)
+    if not isinstance(checkpoint, dict) or "format" not in checkpoint:
+        raise ValueError(f"{path}: not a point-ssl checkpoint (convert.py imports the authors' files)")
+    if checkpoint["format"] != FORMAT:
+        raise ValueError(f"{path}: checkpoint format {checkpoint['format']} needs a newer point-ssl")
+    return checkpoint
+
+
+def weights_under(prefix: str, weights: dict[str, Tensor]) -> dict[str, Tensor]:
+    return {name.removeprefix(prefix): value for name, value in weights.items() if name.startswith(prefix)}
+
+
+def load_encoder(run: str | Path | dict[str, Any]) -> Encoder:
+    """The trained encoder of a RUN folder (or of a loaded checkpoint), on the CPU, in eval mode."""
+    checkpoint = run if isinstance(run, dict) else load_checkpoint(run)
+    if "encoder" not in checkpoint:
+        raise ValueError("that checkpoint is a tokenizer, which has no encoder")
+    encoder = build_encoder(EncoderConfig(**checkpoint["encoder"]))
+    encoder.load_state_dict(weights_under("encoder.", checkpoint["weights"]))
+    return encoder.eval()

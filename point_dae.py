@@ -1,0 +1,255 @@
+"""Point-DAE (Zhang et al.): corrupt a cloud, encode it, and reconstruct the clean one (Eq. 1).
+
+Copy this file with models.py, corruptions.py and fps_knn.py. `build(encoder, Config())` wraps any encoder in a
+model whose forward pass takes clean clouds (b, n, 3) and returns its losses. Point-MAE is the case `POINT_MAE`.
+"""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, replace
+from typing import Annotated, Literal, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from einops import rearrange
+from torch import Tensor, nn
+
+import corruptions
+import fps_knn
+import models
+
+Split = tuple[Tensor, Tensor]  # visible and masked patch indices
+
+
+@dataclass(frozen=True)
+class Config:
+    corruption: Annotated[str, "none, a name, or names joined by +; name:x sets a magnitude"] = "affine+drop_patch"
+    mask_ratio: Annotated[tuple[float, ...], "share of patches masked, or a range drawn from per batch"] = (0.5, 0.8)
+    objective: Annotated[Literal["local+global", "local", "global", "whole"], "what is reconstructed"] = "local+global"
+    global_weight: Annotated[float, "λ, the weight of the global loss"] = 0.005
+    global_decoder: Annotated[Literal["fc", "fold"], "decoder of the global shape or whole cloud"] = "fc"
+    local_decoder: Annotated[Literal["fc", "fold"], "decoder of a patch"] = "fold"
+    denoise: Annotated[Literal["both", "masking", "none"], "which corruptions are undone; others only augment"] = "both"
+    decoder_depth: Annotated[int, "Transformer blocks in the decoder"] = 4
+    decoder_width: int = 1024  # of the FC decoder
+
+
+POINT_MAE = Config("drop_patch", mask_ratio=(0.6,), objective="local", local_decoder="fc")
+
+
+class Output(NamedTuple):
+    losses: dict[str, Tensor]
+    feature: Tensor  # (b, c), pooled from what the encoder saw
+    seen: Tensor  # (b, any, 3), the encoder's input
+    rebuilt: Tensor  # (b, any, 3)
+
+
+# Decoders: features (..., c) -> points (..., count, 3)
+
+
+class FullyConnected(nn.Module):
+    """Eq. 5."""
+
+    def __init__(self, widths: list[int], count: int) -> None:
+        super().__init__()
+        self.layers = models.mlp(*widths, 3 * count)
+
+    def forward(self, features: Tensor) -> Tensor:
+        return rearrange(self.layers(features), "... (n xyz) -> ... n xyz", xyz=3)
+
+
+class Folding(nn.Module):
+    """Eq. 6, applied twice: fold the smallest square grid with `count` points, then fold the result."""
+
+    grid: Tensor
+
+    def __init__(self, width: int, count: int) -> None:
+        super().__init__()
+        side = torch.linspace(-0.3, 0.3, math.ceil(math.sqrt(count)))
+        self.register_buffer("grid", torch.cartesian_prod(side, side), persistent=False)
+        self.first = models.mlp(width + 2, width, width, 3)
+        self.second = models.mlp(width + 3, width, width, 3)
+
+    def forward(self, features: Tensor) -> Tensor:
+        shared = rearrange(features, "... c -> ... 1 c")
+        return models.on_concat(self.second, shared, models.on_concat(self.first, shared, self.grid))
+
+
+def shape_decoder(config: Config, width: int, count: int) -> nn.Module:
+    hidden = config.decoder_width
+    return Folding(width, count) if config.global_decoder == "fold" else FullyConnected([width, hidden, hidden], count)
+
+
+def patch_decoder(config: Config, width: int, count: int) -> nn.Module:
+    return Folding(width, count) if config.local_decoder == "fold" else FullyConnected([width], count)
+
+
+def patch_chamfer(predicted: Tensor, patches: Tensor) -> Tensor:
+    """(b, m, any, 3), (b, m, k, 3) -> (b, m)."""
+    return fps_knn.chamfer(predicted.flatten(0, 1), patches.flatten(0, 1)).view(patches.shape[:2])
+
+
+class CloudDAE(nn.Module):
+    """Point-DAE for encoders that take the cloud as a whole (Sec. III-B)."""
+
+    def __init__(self, encoder: models.Encoder, config: Config) -> None:
+        super().__init__()
+        self.encoder, self.config = encoder, config
+        self.decoder = shape_decoder(config, encoder.dim, encoder.config.points)
+
+    def forward(self, clean: Tensor) -> Output:
+        """`clean` may be denser than the encoder's input: it is corrupted first and sampled afterwards."""
+        name, count = self.config.corruption, self.encoder.config.points
+        deformed = corruptions.corrupt(clean, corruptions.select(name, lambda s: s not in corruptions.MASKINGS))
+        seen = corruptions.corrupt(deformed, corruptions.select(name, lambda s: s in corruptions.MASKINGS), count=count)
+        target = {"both": clean, "masking": deformed, "none": seen}[self.config.denoise]  # Eq. 1, 17, 16
+        feature = self.encoder(seen)  # Eq. 4
+        rebuilt = self.decoder(feature)
+        loss = fps_knn.chamfer(rebuilt, corruptions.resample(target, min(count, target.shape[1]))).mean()  # Eq. 7
+        return Output({"loss": loss}, feature, seen, rebuilt)
+
+
+class PatchDAE(nn.Module):
+    """What the two Transformers share (Sec. III-C): the deformation, the mask and the loss of Eq. 13-15."""
+
+    def __init__(self, encoder: models.Encoder, config: Config) -> None:
+        super().__init__()
+        self.config = config
+        self.masks = "drop_patch" in corruptions.parse(config.corruption)
+        self.local = config.objective.startswith("local")
+        if config.objective != "local":
+            count = encoder.config.points if config.objective == "whole" else encoder.config.patches
+            self.global_decoder = shape_decoder(config, encoder.dim, count)
+
+    def deform(self, clean: Tensor) -> tuple[Tensor, Tensor]:
+        """The encoder's cloud and the target cloud, point for point in the order of `clean`."""
+        deformed = corruptions.corrupt(clean, corruptions.select(self.config.corruption, lambda s: s != "drop_patch"))
+        return deformed, clean if self.config.denoise == "both" else deformed
+
+    def split(self, centers: Tensor) -> Split:
+        return models.random_split(centers, self.config.mask_ratio if self.masks else (0,))
+
+    def finish(
+        self, tokens: Tensor, centers: Tensor, target: Tensor, local: tuple[Tensor, Tensor] | None, seen: Tensor
+    ) -> Output:
+        """Add the global loss on the encoded `tokens` to the local loss and its rebuilt points."""
+        feature = models.pool(tokens, "sum") if local else models.max_pool(tokens)
+        losses, rebuilt = ({"local": local[0], "loss": local[0]}, local[1]) if local else ({}, None)
+        if self.config.objective != "local":
+            shape = self.global_decoder(feature)  # Eq. 14
+            losses["global"] = fps_knn.chamfer(shape, target if self.config.objective == "whole" else centers).mean()
+            losses["loss"] = local[0] + self.config.global_weight * losses["global"] if local else losses["global"]
+        return Output(losses, feature, seen, shape if rebuilt is None else rebuilt)
+
+
+class TransformerDAE(PatchDAE):
+    def __init__(self, encoder: models.Transformer, config: Config) -> None:
+        sizes = encoder.config
+        super().__init__(encoder, config)
+        self.encoder = encoder
+        if self.local:
+            self.mask_token = models.token(1, 1, sizes.width)
+            self.position = models.position_mlp(sizes.width)
+            self.decoder = models.Stack(sizes.width, sizes.heads, models.drop_rates(0.1, config.decoder_depth))
+            self.norm = nn.LayerNorm(sizes.width)
+            self.local_decoder = patch_decoder(config, sizes.width, sizes.neighbours)
+            models.initialise(self.decoder, "xavier")
+
+    def forward(self, clean: Tensor, split: Split | None = None) -> Output:
+        groups = self.encoder.group(clean)
+        deformed, target = self.deform(clean)
+        visible, masked = split or self.split(groups.centers)
+        seen = groups.pick(visible).cut(deformed)
+        tokens = self.encoder.encode(*seen)  # Eq. 8-9
+
+        if self.config.denoise == "none":  # Eq. 16: what was masked is not asked for
+            masked = masked[:, :0]
+        centers, patches = groups.pick(torch.cat([visible, masked], 1)).cut(target)
+        local = None
+        if self.local:
+            scored = masked.shape[1] or visible.shape[1]  # the trailing patches; with none masked, all of them
+            x = torch.cat([tokens, self.mask_token.expand(*masked.shape, -1)], 1)
+            decoded = self.norm(self.decoder(x, self.position(centers), last=scored))  # Eq. 10
+            predicted = self.local_decoder(decoded)  # Eq. 11
+            loss = patch_chamfer(predicted, patches[:, -scored:]).mean()  # Eq. 12
+            local = loss, fps_knn.join(centers[:, -scored:], predicted)
+        return self.finish(tokens, centers, target, local, fps_knn.join(*seen))
+
+
+class HierarchicalDAE(PatchDAE):
+    """Point-M2AE's decoder: a block at the coarse scale, up to the middle scale, and a block there."""
+
+    def __init__(self, encoder: models.Hierarchical, config: Config) -> None:
+        sizes, (_, middle, coarse) = encoder.config, encoder.widths
+        super().__init__(encoder, config)
+        self.encoder = encoder
+        if self.local:
+            self.mask_token = models.token(1, 1, coarse)
+            self.positions = nn.ModuleList(models.position_mlp(c, c) for c in (coarse, middle))
+            self.decoders = nn.ModuleList(models.Stack(c, sizes.heads, [p]) for c, p in ((coarse, 0), (middle, 0.1)))
+            self.fuse = nn.Sequential(nn.Linear(middle + coarse, middle), models.BatchNorm(middle), nn.GELU())
+            self.refine = models.mlp(middle, middle, middle, activation=nn.GELU, norm=True)
+            self.refine.append(models.BatchNorm(middle))
+            self.norm = nn.LayerNorm(middle)
+            self.local_decoder = patch_decoder(config, middle, sizes.neighbours)
+
+    def forward(self, clean: Tensor, split: Split | None = None) -> Output:
+        scales = self.encoder.group(clean)
+        deformed, target = self.deform(clean)
+        visible, _ = split or self.split(scales[-1].centers)
+        (_, fine_seen), (skip, middle_seen), (tokens, seen) = self.encoder.encode(deformed, scales, visible)
+
+        middle, patches = scales[1].cut(fps_knn.gather(target, scales[0].centers))
+        centers = fps_knn.gather(middle, scales[2].centers)
+        local = None
+        if self.local:
+            x = self.decoders[0](torch.where(seen[..., None], tokens, self.mask_token), self.positions[0](centers))
+            x = models.on_concat(self.fuse, skip, fps_knn.interpolate(middle, centers, x))
+            x = self.decoders[1](F.gelu(x + self.refine(x)), self.positions[1](middle))
+            predicted = self.local_decoder(self.norm(x))
+            scored = ~middle_seen if self.masks else torch.ones_like(middle_seen)
+            loss = (patch_chamfer(predicted, patches) * scored).sum() / scored.sum().clamp(min=1)  # Eq. 12
+            local = loss, fps_knn.join(middle, predicted)
+        shown = fps_knn.gather(scales[0].centers, fps_knn.cycle_kept(fine_seen, fine_seen.shape[1]))
+        return self.finish(fps_knn.gather(tokens, visible), centers, target, local, fps_knn.gather(deformed, shown))
+
+
+def default_config(encoder: str, mask_only: bool = False) -> Config:
+    """The paper's best setting for each encoder, or its masking baseline: Point-MAE or Point-M2AE."""
+    if encoder == "transformer":
+        return POINT_MAE if mask_only else Config()
+    if encoder == "hierarchical":
+        return replace(POINT_MAE if mask_only else Config(), mask_ratio=(0.8,), local_decoder="fc")
+    if mask_only:
+        raise ValueError(f"Point-MAE masks a Transformer's patches; for {encoder}, give Point-DAE a masking corruption")
+    corruption = {"pointnet": "affine", "point_transformer": "affine+drop_patch"}.get(encoder, "affine+drop_local")
+    return Config(corruption, objective="whole")
+
+
+def check(config: Config, encoder: models.EncoderConfig) -> None:
+    """Refuse a combination that has no meaning, with the reason."""
+    steps, name = corruptions.parse(config.corruption), encoder.encoder
+    if not encoder.on_patches:
+        if config.objective != "whole":
+            raise ValueError(f"{name} has no patches, so its only objective is `whole`")
+        return
+    models.check_mask_ratio(config.mask_ratio)
+    if odd := steps.keys() - corruptions.POINTWISE - {"drop_patch"}:
+        raise ValueError(
+            f"{odd.pop()} adds or removes points, but {name} must match each patch to its clean twin: "
+            "use drop_patch, jitter or the affine family"
+        )
+    if steps.get("drop_patch"):
+        raise ValueError(f"with {name}, the magnitude of drop_patch is --mask-ratio")
+    if config.decoder_depth < 1 and config.objective.startswith("local"):
+        raise ValueError("without a decoder block, masked patches cannot see the visible ones")
+    if config.denoise == "none" and (name == "hierarchical" or config.objective == "whole"):
+        raise ValueError("--denoise none scores the visible patches alone: it needs transformer and a patch objective")
+
+
+def build(encoder: models.Encoder, config: Config) -> CloudDAE | TransformerDAE | HierarchicalDAE:
+    check(config, encoder.config)
+    if isinstance(encoder, models.Transformer):
+        return TransformerDAE(encoder, config)
+    return HierarchicalDAE(encoder, config) if isinstance(encoder, models.Hierarchical) else CloudDAE(encoder, config)

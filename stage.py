@@ -1,0 +1,103 @@
+"""What the stages share: their data, the checkpoint they start from, and the record of their settings."""
+
+from __future__ import annotations
+
+import argparse
+import hashlib
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import cli
+import data
+import layouts
+import models
+import presets
+
+
+def load_data(args: argparse.Namespace) -> data.Dataset:
+    if args.data is None and args.preset != "demo":
+        raise ValueError("--data is missing; only --preset demo has built-in shapes")
+    if args.data is not None and args.out.resolve() == args.data.resolve():
+        raise ValueError(f"{args.out}: --out must not be the data folder")
+    return data.load(args.data, getattr(args, "variant", None), args.up_axis)
+
+
+def settings(
+    name: str, args: argparse.Namespace, dataset: data.Dataset, recipes: list[Any], changes: dict[str, Any], **more: Any
+) -> dict[str, Any]:
+    """What a result depends on. `changes` are the flags that departed from the preset."""
+    config = {key: value for recipe in recipes for key, value in asdict(recipe).items()}
+    shared = {"stage": name, "preset": args.preset, "seed": args.seed, "data": dataset.describe()}
+    return {**shared, **more, "config": config, "changes": changes}
+
+
+def preparation(args: argparse.Namespace, dataset: data.Dataset) -> dict[str, Any]:
+    """What predict.py needs in order to prepare a cloud as training did."""
+    return {"normalized": dataset.normalized, "up_axis": args.up_axis}
+
+
+def load_finished(path: Path) -> tuple[dict[str, Any], dict[str, Any]]:
+    """A checkpoint, and the record of where it came from."""
+    checkpoint = models.load_checkpoint(path)
+    if "training" in checkpoint and path.is_dir():
+        raise ValueError(f"{path}: has not finished; resume it, or name its checkpoint.pt to use it as it stands")
+    content = hashlib.sha256()
+    for weight in checkpoint["weights"].values():
+        content.update(weight.contiguous().numpy().data)
+    origin = {"fingerprint": content.hexdigest()[:16], "finished": "training" not in checkpoint}
+    return checkpoint, origin | {key: value for key, value in checkpoint["settings"].items() if key != "config"}
+
+
+def downstream_parser(doc: str | None, *recipes: Any) -> argparse.ArgumentParser:
+    flags = cli.stage_parser(doc, *recipes, models.EncoderConfig())
+    flags.add_argument("--checkpoint", type=Path, help="a pre-training RUN; without one the weights are random")
+    text = "whose head and augmentation to use (default: the checkpoint's method, else dae)"
+    flags.add_argument("--recipe", choices=("rae", "dae"), help=text)
+    flags.add_argument("--variant", choices=layouts.VARIANTS, help="of ScanObjectNN (default: obj_bg)")
+    flags.add_argument("--holdout", action="store_true", help="for tuning: score on a fifth of the training split")
+    return flags
+
+
+@dataclass(frozen=True)
+class Start:
+    """Where a downstream stage starts: a checkpoint's encoder, or a random one."""
+
+    config: models.EncoderConfig
+    recipe: str
+    checkpoint: dict[str, Any] | None
+    origin: dict[str, Any] | None
+
+    @classmethod
+    def of(cls, args: argparse.Namespace) -> Start:
+        if args.checkpoint is None:
+            recipe = args.recipe or "dae"
+            return cls(presets.encoder(args.preset, args.encoder, recipe), recipe, None, None)
+        checkpoint, origin = load_finished(args.checkpoint)
+        if "encoder" not in checkpoint:
+            raise ValueError(f"{args.checkpoint}: is a tokenizer; give it to pretrain.py as --tokenizer")
+        config = models.EncoderConfig(**checkpoint["encoder"])
+        for name in cli.flag_fields(config).keys() - {"points"}:
+            if getattr(args, name) not in (None, getattr(config, name)):
+                raise ValueError(f"{args.checkpoint}: has {cli.dashed(name)} {getattr(config, name)}, which is fixed")
+        return cls(config, args.recipe or ("rae" if checkpoint["method"] == "rae" else "dae"), checkpoint, origin)
+
+    def with_points(self, points: int) -> Start:
+        return replace(self, config=replace(self.config, points=points))
+
+    def encoder(self, config: models.EncoderConfig) -> models.Encoder:
+        """A fresh encoder with the checkpoint's weights. Only a class token may be new."""
+        encoder = models.build_encoder(config)
+        if self.checkpoint:
+            new = {name: value for name, value in encoder.state_dict().items() if name.startswith("cls_")}
+            encoder.load_state_dict(new | models.weights_under("encoder.", self.checkpoint["weights"]))
+        return encoder
+
+    def describe(self) -> dict[str, Any]:
+        return {"encoder": self.config.encoder, "recipe": self.recipe, "checkpoint": self.origin}
+
+
+def labelled_data(args: argparse.Namespace) -> data.Dataset:
+    dataset = load_data(args)
+    dataset.require_labels()
+    return dataset.holdout() if args.holdout else dataset
