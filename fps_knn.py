@@ -8,6 +8,7 @@ gradient; what is gathered with those indices does. Everything runs in at least 
 
 from __future__ import annotations
 
+import math
 import warnings
 from collections.abc import Callable
 from functools import reduce
@@ -179,10 +180,23 @@ def _fps_torch(points: Tensor, n: int) -> Tensor:
     return torch.cat(taken, 1)
 
 
+def _smallest(distance: Tensor, k: int) -> Tensor:
+    """Indices of each row's k smallest entries, in order."""
+    n = distance.shape[-1]
+    size = math.gcd(n, 2 ** round(math.log2(n / k) / 2))
+    if size < 4 or not distance.is_cpu:
+        return distance.topk(k, largest=False).indices
+    # On CPU, topk is far slower than min. The k smallest entries lie in the k columns with the smallest minima.
+    table = rearrange(distance, "b m (size columns) -> b m size columns", size=size)
+    columns = table.amin(2).topk(k, largest=False, sorted=False).indices
+    candidates = (columns[:, :, None] + torch.arange(0, n, n // size)[:, None]).flatten(2)
+    return candidates.gather(2, distance.gather(2, candidates).topk(k, largest=False).indices)
+
+
 def knn(query: Tensor, points: Tensor, k: int) -> Tensor:
     """(b, m, c), (b, n, c) -> (b, m, k) indices, nearest first. With fewer than k points, they repeat."""
     n = points.shape[1]
-    index = _search(query, points, lambda distance: distance.topk(min(k, n), largest=False).indices)
+    index = _search(query, points, lambda distance: _smallest(distance, min(k, n)))
     return index if k <= n else index[..., torch.arange(k, device=index.device) % n]
 
 
