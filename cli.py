@@ -34,10 +34,15 @@ def add_up_axis(flags: argparse.ArgumentParser, default: str | None = "auto") ->
     flags.add_argument("--up-axis", choices=("auto", "x", "y", "z"), default=default, help=text)
 
 
+def add_variant(flags: argparse.ArgumentParser) -> None:
+    flags.add_argument("--variant", choices=("obj_bg", "obj_only", "pb_t50_rs"), help="of ScanObjectNN (default: obj_bg)")
+
+
 def stage_parser(doc: str | None, *recipes: Any) -> argparse.ArgumentParser:
     """The flags of a training stage. `recipes` are dataclasses at the paper's values."""
     flags = parser(doc)
     flags.add_argument("--data", type=Path, help="a data set's folder (--preset demo has built-in shapes)")
+    add_variant(flags)
     flags.add_argument("--out", type=Path, required=True, help="the RUN folder to write")
     flags.add_argument("--preset", choices=PRESETS, default="paper", help="model sizes and training length")
     flags.add_argument("--seed", type=number(int), default=0, help="random seed")

@@ -169,9 +169,9 @@ def train(
     seed: int,
     run: runs.Run | None = None,
     description: dict[str, Any] | None = None,
-    evaluate: Callable[[bool], dict[str, float]] | None = None,
+    evaluate: Callable[[int], dict[str, float]] | None = None,
 ) -> list[dict[str, Any]]:
-    """Train on `size` samples and return the log, a line per epoch. `evaluate` is told if the epoch is the last.
+    """Train on `size` samples and return the log, a line per epoch. `evaluate(epoch)` adds to each line.
 
     With a `run`, training resumes from its checkpoint and leaves one. Every epoch reseeds torch, so a resumed
     run draws the same numbers as an unbroken one.
@@ -190,7 +190,7 @@ def train(
             batches = torch.randperm(size)[: steps * batch_size].view(steps, -1).to(hardware.device)
             line = {"epoch": epoch + 1, **train_epoch(model, losses, batches, epoch, stepper, bar)}
             model.eval()
-            log.append(line | (evaluate(epoch + 1 == schedule.epochs) if evaluate else {}))
+            log.append(line | (evaluate(epoch + 1) if evaluate else {}))
             if not run:
                 continue
             if (start := time.perf_counter()) >= next_save:  # after every epoch, unless that takes over 5% of the time

@@ -6,6 +6,7 @@ python finetune.py --data data/ScanObjectNN --variant pb_t50_rs --out runs/rae-f
 from __future__ import annotations
 
 import argparse
+from collections.abc import Callable
 from dataclasses import asdict, dataclass, replace
 from typing import Annotated, Any, Literal
 
@@ -37,6 +38,7 @@ class Recipe(engine.Schedule):
     rsmix: Annotated[bool, "mix clouds by RSMix; on for Point-RAE on ScanObjectNN"] = False
     smoothing: Annotated[float, "share of the label given to other classes"] = 0.0
     votes: Annotated[int, "augmented passes averaged for the voting figure; 0 for none"] = 10
+    evaluate_every: int = 1  # epochs; the last is always evaluated
 
 
 SCHEDULES: dict[str, dict[str, Any]] = {
@@ -100,6 +102,16 @@ def accuracy(logits: Tensor, labels: Tensor) -> float:
     return 100 * (logits.argmax(1) == labels).double().mean().item()
 
 
+def point_pool(dataset: data.Dataset, count: int, hardware: engine.Hardware) -> Tensor:
+    """The FPS points that training draws its `count` from: 1,200 for 1,024, if the data has that many."""
+    return data.at_count(dataset, max(min(count * 1200 // 1024, dataset.points.shape[1]), count), hardware.device)
+
+
+def test_clouds(dataset: data.Dataset, count: int, hardware: engine.Hardware) -> Tensor:
+    pool = point_pool(dataset, count, hardware)[dataset.test]
+    return hardware.infer(lambda batch: data.to_count(batch, count), pool, 256)
+
+
 def fit(
     model: classifier.Classifier,
     dataset: data.Dataset,
@@ -109,10 +121,10 @@ def fit(
     run: runs.Run | None = None,
     description: dict[str, Any] | None = None,
 ) -> dict[str, float]:
-    """Train, and score the test split. Training draws its points from an FPS pool 1200/1024 times as large."""
-    count, stored = model.encoder.config.points, dataset.points.shape[1]
-    pool = data.at_count(dataset, max(min(count * 1200 // 1024, stored), count), hardware.device)
-    test = hardware.hold(data.to_count(pool[dataset.test].to(hardware.device), count).cpu())
+    """Train, and score the test split."""
+    count = model.encoder.config.points
+    pool = point_pool(dataset, count, hardware)
+    test = hardware.hold(test_clouds(dataset, count, hardware))
     train, labels = hardware.hold(pool[dataset.train]), dataset.labels.to(hardware.device)
     truth = dataset.labels[dataset.test]
 
@@ -126,14 +138,16 @@ def fit(
             loss = loss.lerp(classifier.cross_entropy(logits, label[partner], recipe.smoothing), share)
         return {"loss": loss.mean()}
 
-    def evaluate(last: bool) -> dict[str, float]:
+    def evaluate(epoch: int) -> dict[str, float]:
+        if not (last := epoch == recipe.epochs) and epoch % recipe.evaluate_every:
+            return {}
         return {"accuracy": accuracy(hardware.infer(model, test, recipe.batch_size, exact=last), truth)}
 
     def vote(points: Tensor) -> Tensor:
         return model(corruptions.augment(corruptions.resample(points, count), recipe.augment))
 
     log = engine.train(model, losses, len(train), recipe, hardware, seed, run, description, evaluate)
-    metrics = {"accuracy": log[-1]["accuracy"], "best_epoch_accuracy": max(line["accuracy"] for line in log)}
+    metrics = {"accuracy": log[-1]["accuracy"], "best_epoch_accuracy": max(line.get("accuracy", 0) for line in log)}
     if recipe.votes:
         engine.seed_all(seed, recipe.epochs)
         passes = [hardware.infer(vote, pool[dataset.test], recipe.batch_size, False) for _ in range(recipe.votes)]
@@ -141,35 +155,49 @@ def fit(
     return metrics
 
 
-def describe(model: classifier.Classifier, args: argparse.Namespace, dataset: data.Dataset, run: runs.Run) -> dict:
-    """What a classifier's checkpoint says about it."""
-    built = {"encoder": asdict(model.encoder.config), "classifier": asdict(model.config), "classes": dataset.classes}
-    return {"method": run.settings["recipe"], **built, **stage.preparation(args, dataset), "settings": run.settings}
-
-
-def parser() -> argparse.ArgumentParser:
-    return stage.downstream_parser(__doc__, Recipe())
-
-
-@cli.command
-def main(argv: cli.Argv = None) -> None:
-    args = parser().parse_args(argv)
-    hardware = engine.Hardware(args.device, args.precision)
-    start, dataset = stage.Start.of(args), stage.labelled_data(args)
-    scanned = dataset.name in layouts.VARIANTS
-    if args.preset == "paper" and scanned and start.config.on_patches:
-        start = start.with_points(2048)
-    (recipe, sizes), changes = cli.override(args, "here", default_recipe(args, start, scanned), start.config)
+def resolve(
+    args: argparse.Namespace, start: stage.Start, dataset: data.Dataset, **fixed: Any
+) -> tuple[Recipe, models.EncoderConfig, dict[str, Any]]:
+    """The recipe, the encoder's sizes, and the flags that changed them. `fixed` replaces defaults."""
+    scanned, sizes = dataset.name in layouts.VARIANTS, start.config
+    if args.preset == "paper" and scanned and sizes.on_patches:
+        sizes = replace(sizes, points=2048)
+    sizes = replace(sizes, points=fixed.pop("points", sizes.points))
+    (recipe, sizes), changes = cli.override(args, "here", replace(default_recipe(args, start, scanned), **fixed), sizes)
     check(recipe, start)
-    settings = stage.settings("finetune", args, dataset, [recipe, sizes], changes, **start.describe())
+    return recipe, sizes, changes
 
+
+def classify(
+    args: argparse.Namespace,
+    name: str,
+    dataset: data.Dataset,
+    measure: Callable[[classifier.Classifier, Tensor, engine.Hardware], dict[str, Any]] | None = None,
+    facts: dict[str, Any] | None = None,
+    **fixed: Any,
+) -> None:
+    """Fine-tune in a RUN folder. `measure` adds figures from the trained model and the test clouds."""
+    hardware, start = engine.Hardware(args.device, args.precision), stage.Start.of(args)
+    recipe, sizes, changes = resolve(args, start, dataset, **fixed)
+    settings = stage.settings(name, args, dataset, [recipe, sizes], changes, **start.describe(), **facts or {})
     with runs.Run(args.out, settings) as run:
         if run.skip():
             return
         engine.seed_all(args.seed)
         model = build(start, sizes, recipe, len(dataset.classes), args.preset)
-        metrics = fit(model, dataset, recipe, hardware, args.seed, run, describe(model, args, dataset, run))
+        description = {"method": start.recipe, "encoder": asdict(model.encoder.config), "settings": run.settings}
+        description |= {"classifier": asdict(model.config), "classes": dataset.classes}
+        metrics = fit(model, dataset, recipe, hardware, args.seed, run, description | stage.preparation(args, dataset))
+        if measure:
+            engine.seed_all(args.seed, recipe.epochs)
+            metrics |= measure(model, test_clouds(dataset, sizes.points, hardware), hardware)
         run.finish(metrics, hardware.describe())
+
+
+@cli.command
+def main(argv: cli.Argv = None) -> None:
+    args = stage.downstream_parser(__doc__, Recipe()).parse_args(argv)
+    classify(args, "finetune", stage.labelled_data(args))
 
 
 if __name__ == "__main__":

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import pickle
 import re
+import zipfile
 import zlib
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
@@ -58,7 +59,7 @@ class Source:
 
     @property
     def normalized(self) -> bool:
-        return self.name not in VARIANTS
+        return self.name not in (*VARIANTS, "modelnet_c")
 
 
 # Files that hold many clouds
@@ -203,10 +204,11 @@ def official(root: Path) -> dict[str, Source]:
     return found
 
 
-def few_shot_folds(source: Source) -> Path | None:
-    """The official folds, if they lie in or near ModelNet40's folder."""
-    near = (source.root, source.root.parent, source.root.parent.parent) if source.name == "modelnet40" else ()
-    return next((at / "ModelNetFewshot" for at in near if (at / "ModelNetFewshot").is_dir()), None)
+def companion(root: Path | None, name: str) -> Path | None:
+    """A folder that goes with ModelNet40 (ModelNetFewshot, modelnet_c), if it lies in or near that set's folder."""
+    source = official(root).get("modelnet40") if root else None
+    near = [source.root, *source.root.parents[:2]] if source else []
+    return next((at / name for at in near if (at / name).is_dir()), None)
 
 
 def episode(folds: Path, way: int, shot: int, fold: int) -> Source:
@@ -221,11 +223,20 @@ def episode(folds: Path, way: int, shot: int, fold: int) -> Source:
 # A user's own folder
 
 
-def cloud_files(root: Path) -> list[Path]:
-    def wanted(name: str) -> bool:
-        return name.lower().endswith(readers.SUFFIXES) and not re.match(r"(readme|licen[cs]e)\b", name.lower())
+def is_prediction(path: Path) -> bool:
+    """Whether predict.py wrote this file, perhaps into the folder that it read."""
+    if path.suffix != ".npz" or not zipfile.is_zipfile(path):
+        return False
+    with zipfile.ZipFile(path) as archive:
+        return {"files.npy", "features.npy"} <= {*archive.namelist()}
 
-    return [folder / name for folder, _, names in walk(root, depth=8) for name in names if wanted(name)]
+
+def cloud_files(root: Path) -> list[Path]:
+    def wanted(path: Path) -> bool:
+        notes = re.fullmatch(r"readme|licen[cs]e|notes?", path.stem.lower())
+        return path.suffix.lower() in readers.SUFFIXES and not notes and not is_prediction(path)
+
+    return [folder / name for folder, _, names in walk(root, depth=8) for name in names if wanted(folder / name)]
 
 
 def own_folder(root: Path, up_axis: str) -> Source:

@@ -39,6 +39,7 @@ class EncoderConfig:
     tnets: Annotated[bool, "give PointNet its two T-Nets"] = False
     embed_width: int = 128
     drop_path: float = 0.1
+    init: Literal["normal", "torch"] = "normal"  # the papers' N(0, 0.02²) suits their widths, not narrow models
     class_token: bool = False
     pooling: Literal["sum", "concat"] = "sum"  # Point-DAE's max + mean, or Point-RAE's [mean; max]
 
@@ -158,9 +159,9 @@ def token(*shape: int) -> nn.Parameter:
     return nn.Parameter(nn.init.trunc_normal_(torch.empty(shape), std=0.02))
 
 
-def initialise(module: nn.Module, scheme: Literal["normal", "xavier"]) -> None:
+def initialise(module: nn.Module, scheme: Literal["normal", "xavier", "torch"]) -> None:
     for layer in module.modules():
-        if isinstance(layer, nn.Linear):
+        if isinstance(layer, nn.Linear) and scheme != "torch":
             if scheme == "normal":
                 nn.init.trunc_normal_(layer.weight, std=0.02)
             else:
@@ -366,7 +367,7 @@ class Transformer(Encoder):
         self.norm = nn.LayerNorm(width)
         if config.class_token:
             self.cls_token, self.cls_position = token(1, 1, width), token(1, 1, width)
-        initialise(self, "normal")
+        initialise(self, config.init)
 
     def group(self, points: Tensor) -> fps_knn.Groups:
         return fps_knn.group(points, max(points.shape[1] // self.config.stride, 1), self.config.neighbours)
@@ -399,7 +400,7 @@ class Hierarchical(Encoder):
         self.positions = nn.ModuleList(position_mlp(c, c) for c in widths)
         self.stacks = nn.ModuleList(Stack(c, config.heads, rates[i * depth :][:depth]) for i, c in enumerate(widths))
         self.norms = nn.ModuleList(nn.LayerNorm(c) for c in widths)
-        initialise(self, "normal")
+        initialise(self, config.init)
 
     def group(self, points: Tensor) -> list[fps_knn.Groups]:
         """At paper size: 512, 256 and 64 centres with 16, 8 and 8 members."""

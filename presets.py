@@ -29,7 +29,7 @@ def encoder(preset: str, name: str | None, method: str) -> models.EncoderConfig:
     """Point-RAE's Transformer differs from Point-DAE's in its class token and its pooling."""
     config = models.PAPER_ENCODERS[name or "transformer"]
     if preset != "paper":
-        config = replace(config, **{"embed_width": 8, **SIZES[preset][config.encoder]})
+        config = replace(config, **{"embed_width": 8, "init": "torch", **SIZES[preset][config.encoder]})
     if method == "rae" and config.encoder == "transformer":
         config = replace(config, class_token=True, pooling="concat")
     return config

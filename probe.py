@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import argparse
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Annotated, Any
 
 import torch
@@ -69,9 +69,9 @@ def main(argv: cli.Argv = None) -> None:
     args = parser().parse_args(argv)
     hardware = engine.Hardware(args.device, "fp32" if args.precision == "auto" else args.precision)
     start, dataset = stage.Start.of(args), stage.labelled_data(args)
-    if args.preset == "paper" and dataset.name in layouts.VARIANTS:
-        start = start.with_points(2048)
-    (recipe, sizes), changes = cli.override(args, "here", Recipe(), start.config)
+    whole = args.preset == "paper" and dataset.name in layouts.VARIANTS  # ScanObjectNN's 2,048 points
+    sizes = replace(start.config, points=2048) if whole else start.config
+    (recipe, sizes), changes = cli.override(args, "here", Recipe(), sizes)
     if recipe.batch_size < 1 or min(recipe.c_grid) <= 0:
         raise ValueError("--batch-size and --c-grid must be above 0")
 

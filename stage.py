@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import argparse
 import hashlib
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
 import cli
 import data
-import layouts
 import models
 import presets
 
@@ -20,7 +19,7 @@ def load_data(args: argparse.Namespace) -> data.Dataset:
         raise ValueError("--data is missing; only --preset demo has built-in shapes")
     if args.data is not None and args.out.resolve() == args.data.resolve():
         raise ValueError(f"{args.out}: --out must not be the data folder")
-    return data.load(args.data, getattr(args, "variant", None), args.up_axis)
+    return data.load(args.data, args.variant, args.up_axis)
 
 
 def settings(
@@ -46,7 +45,7 @@ def load_finished(path: Path) -> tuple[dict[str, Any], dict[str, Any]]:
     for weight in checkpoint["weights"].values():
         content.update(weight.contiguous().numpy().data)
     origin = {"fingerprint": content.hexdigest()[:16], "finished": "training" not in checkpoint}
-    return checkpoint, origin | {key: value for key, value in checkpoint["settings"].items() if key != "config"}
+    return checkpoint, origin | checkpoint["settings"]
 
 
 def downstream_parser(doc: str | None, *recipes: Any) -> argparse.ArgumentParser:
@@ -54,7 +53,6 @@ def downstream_parser(doc: str | None, *recipes: Any) -> argparse.ArgumentParser
     flags.add_argument("--checkpoint", type=Path, help="a pre-training RUN; without one the weights are random")
     text = "whose head and augmentation to use (default: the checkpoint's method, else dae)"
     flags.add_argument("--recipe", choices=("rae", "dae"), help=text)
-    flags.add_argument("--variant", choices=layouts.VARIANTS, help="of ScanObjectNN (default: obj_bg)")
     flags.add_argument("--holdout", action="store_true", help="for tuning: score on a fifth of the training split")
     return flags
 
@@ -81,9 +79,6 @@ class Start:
             if getattr(args, name) not in (None, getattr(config, name)):
                 raise ValueError(f"{args.checkpoint}: has {cli.dashed(name)} {getattr(config, name)}, which is fixed")
         return cls(config, args.recipe or ("rae" if checkpoint["method"] == "rae" else "dae"), checkpoint, origin)
-
-    def with_points(self, points: int) -> Start:
-        return replace(self, config=replace(self.config, points=points))
 
     def encoder(self, config: models.EncoderConfig) -> models.Encoder:
         """A fresh encoder with the checkpoint's weights. Only a class token may be new."""

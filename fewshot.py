@@ -1,0 +1,138 @@
+"""Few-shot classification: {5, 10}-way × {10, 20}-shot, ten fine-tuning runs each.
+
+python fewshot.py --data data/modelnet40_normal_resampled --out runs/rae-fewshot --checkpoint runs/rae
+
+The folds are Point-BERT's if ModelNetFewshot lies in or beside ModelNet40's folder. Otherwise they are drawn
+from the data with a fixed seed, so every method meets the same ones.
+"""
+
+from __future__ import annotations
+
+import itertools
+import statistics
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from tqdm import tqdm
+
+import cli
+import data
+import engine
+import finetune
+import layouts
+import runs
+import stage
+
+WAYS, SHOTS, FOLDS, TEST_CLOUDS = (5, 10), (10, 20), 10, 20
+SCHEDULES: dict[str, dict[str, Any]] = {
+    "paper": {"epochs": 150},
+    "small": {"epochs": 12, "batch_size": 16, "evaluate_every": 4},
+    "demo": {"epochs": 4, "batch_size": 25, "evaluate_every": 2},
+}
+
+
+def eligible(dataset: data.Dataset, shot: int) -> Tensor:
+    """The classes with `shot` training clouds and a test cloud."""
+    splits = dataset.train, dataset.test
+    train, test = (dataset.labels[split].bincount(minlength=len(dataset.classes)) for split in splits)
+    return ((train >= shot) & (test > 0)).nonzero()[:, 0]
+
+
+def feasible(dataset: data.Dataset, ways: Sequence[int] = WAYS, shots: Sequence[int] = SHOTS) -> list[tuple[int, int]]:
+    return [(way, shot) for way, shot in itertools.product(ways, shots) if len(eligible(dataset, shot)) >= way]
+
+
+def draw(dataset: data.Dataset, way: int, shot: int, fold: int) -> data.Dataset:
+    """Random classes, relabelled from 0, with shots from the training split and up to 20 test clouds each."""
+    generator = torch.Generator().manual_seed((way * 1000 + shot) * 1000 + fold)
+
+    def some(items: Tensor, count: int) -> Tensor:
+        return items[torch.randperm(len(items), generator=generator)[:count]]
+
+    classes, index = some(eligible(dataset, shot), way), torch.arange(len(dataset.labels))
+    train, test = (
+        torch.cat([some(index[split][dataset.labels[split] == label], count) for label in classes])
+        for split, count in ((dataset.train, shot), (dataset.test, TEST_CLOUDS))
+    )
+    episode = dataset.subset(train, test, f"{way} {shot} {fold}")
+    labels = (episode.labels[:, None] == classes).long().argmax(1)
+    return replace(episode, labels=labels, classes=[dataset.classes[label] for label in classes])
+
+
+def official_episodes(folds: Path, keys: Sequence[tuple[int, int, int]]) -> list[data.Dataset]:
+    return [data.from_source(layouts.episode(folds, *key)) for key in keys]
+
+
+def summarise(log: list[dict[str, Any]]) -> dict[str, Any]:
+    """Mean and standard deviation over the folds of each setting; `accuracy` is the mean of those means."""
+    settings = {}
+    for (way, shot), group in itertools.groupby(log, lambda line: (line["way"], line["shot"])):
+        last, best = zip(*((line["accuracy"], line["best_epoch_accuracy"]) for line in group), strict=True)
+        figures = {"accuracy": statistics.fmean(last), "std": statistics.pstdev(last), "runs": len(last)}
+        settings[f"{way}-way {shot}-shot"] = figures | {"best_epoch_accuracy": statistics.fmean(best)}
+    return {"accuracy": statistics.fmean(s["accuracy"] for s in settings.values()), "few_shot": settings}
+
+
+@cli.command
+def main(argv: cli.Argv = None) -> None:
+    flags = stage.downstream_parser(__doc__, finetune.Recipe(epochs=150, readout="sum", votes=0))
+    flags.add_argument("--ways", type=int, nargs="+", default=WAYS, help="classes per episode")
+    flags.add_argument("--shots", type=int, nargs="+", default=SHOTS, help="training clouds per class")
+    flags.add_argument("--runs", type=int, default=FOLDS, help="episodes per setting")
+    args = flags.parse_args(argv)
+    cli.refuse(args, ["votes"], "in few-shot learning")
+    if min(args.ways) < 2 or min(args.shots) < 1 or args.runs < 1:
+        raise ValueError("few-shot learning needs at least 2 ways, 1 shot and 1 run")
+    ways, shots = sorted({*args.ways}), sorted({*args.shots})
+    hardware = engine.Hardware(args.device, args.precision)
+    start, dataset = stage.Start.of(args), stage.labelled_data(args)
+
+    fixed = {**SCHEDULES[args.preset], "votes": 0, "points": start.config.points}
+    if start.recipe == "dae":
+        fixed["augment"] = "none"
+    elif finetune.default_recipe(args, start, False).readout == "b":
+        fixed["readout"] = "sum"
+    recipe, sizes, changes = finetune.resolve(args, start, dataset, **fixed)
+    changes |= {"runs": args.runs} if args.runs != FOLDS else {}
+
+    standard = {*ways} <= {*WAYS} and {*shots} <= {*SHOTS} and args.runs <= FOLDS and not args.holdout
+    folds = layouts.companion(args.data, "ModelNetFewshot") if standard and dataset.name == "modelnet40" else None
+    grid = list(itertools.product(ways, shots))
+    possible = grid if folds else feasible(dataset, ways, shots)
+    if not possible:
+        raise ValueError(f"{args.data}: has no {ways[0]} classes with {shots[0]} training clouds each")
+    for way, shot in sorted({*grid} - {*possible}):
+        print(f"{way}-way {shot}-shot is left out: too few classes have {shot} training clouds")
+    keys = [(way, shot, fold) for way, shot in possible for fold in range(args.runs)]
+    episodes = official_episodes(folds, keys) if folds else []
+    facts = {"folds": "official" if folds else "seeded", "ways": ways, "shots": shots, "runs": args.runs}
+    facts["folds_fingerprint"] = data.digest([episode.fingerprint for episode in episodes])
+    settings = stage.settings("fewshot", args, dataset, [recipe, sizes], changes, **start.describe(), **facts)
+
+    with runs.Run(args.out, settings) as run:
+        if run.skip():
+            return
+        log = run.read_log()  # a line per episode, so a stopped run resumes at the next one
+        run.started -= sum(line["seconds"] for line in log)
+        if not folds:
+            dataset = replace(dataset, points=finetune.point_pool(dataset, sizes.points, hardware))
+        for i in tqdm(range(len(log), len(keys)), unit="episode", leave=False, disable=None):
+            (way, shot, fold), began = keys[i], run.seconds
+            engine.seed_all(args.seed, *keys[i])
+            model = finetune.build(start, sizes, recipe, way, args.preset)
+            episode = episodes[i] if folds else draw(dataset, *keys[i])
+            metrics = finetune.fit(model, episode, recipe, hardware, torch.initial_seed())
+            log.append({"way": way, "shot": shot, "fold": fold, **metrics, "seconds": round(run.seconds - began, 2)})
+            run.write_log(log)
+        summary = summarise(log)
+        for name, figures in summary["few_shot"].items():
+            print(f"{name}: {figures['accuracy']:.1f} ± {figures['std']:.1f}")
+        run.finish(summary, hardware.describe())
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,97 @@
+#!/usr/bin/env bash
+set -eo pipefail
+usage() {
+    cat <<'TEXT'
+Pre-train Point-RAE and Point-DAE, and evaluate each beside its from-scratch baseline.
+Run it again to go on: finished stages are skipped and an unfinished one resumes.
+
+bash run_all.sh [--data DIR] [--out DIR] [--preset demo|small|paper] [--seeds N]
+                [--models rae,dae,dgcnn] [--vit NAME|FOLDER|none] [--up-axis x|y|z]
+
+  --data     a folder of official data sets, or one folder of clouds (default: ./data; without it, the demo)
+  --out      where runs and report.md go (default: runs/<preset>)
+  --preset   default: paper, or demo if there is no data
+  --seeds    repeat everything with seeds 0 to N-1 (default: 1)
+  --models   any of rae, dae, dgcnn (the default three), mae, rae-affine, rae-points
+  --vit      the tokenizer's image ViT (default: the paper's; none in small and demo)
+  --up-axis  the axis that points up in your own files
+
+Set PYTHON to use your own interpreter instead of .venv.
+TEXT
+}
+fail() { echo "error: $1" >&2; exit 1; }
+
+here=$(cd "$(dirname "${BASH_SOURCE[0]}")" && pwd)
+data='' out='' preset='' seeds=1 models=rae,dae,dgcnn vit='' up_axis=auto
+while [ $# -gt 0 ]; do
+    case $1 in
+        -h | --help) usage; exit ;;
+        --*=*) set -- "${1%%=*}" "${1#*=}" "${@:2}" ;;
+        --data | --out | --preset | --seeds | --models | --vit | --up-axis)
+            [ -n "${2:-}" ] || fail "$1 needs a value"
+            name=${1#--}
+            printf -v "${name//-/_}" %s "$2"
+            shift 2 ;;
+        *) fail "unknown argument $1; see --help" ;;
+    esac
+done
+known='(rae|dae|dgcnn|mae|rae-affine|rae-points)'
+[[ $models =~ ^$known(,$known)*$ ]] || fail "--models $models: choose from $known"
+[[ $seeds =~ ^[1-9][0-9]*$ ]] || fail "--seeds must be a positive whole number"
+[[ $preset =~ ^(demo|small|paper|)$ ]] || fail "--preset must be demo, small or paper"
+[ -z "$data" ] || [ -d "$data" ] || fail "$data: no such folder"
+if [ -z "$data" ] && [ "$preset" != demo ] && [ -n "$(ls data/ 2> /dev/null)" ]; then data=./data; fi
+if [ -z "$data$preset" ]; then
+    echo "No data in ./data and no --data, so this is the demo, on built-in shapes. For real data see docs/data.md."
+    preset=demo
+fi
+preset=${preset:-paper}
+out=${out:-runs/$preset}
+wanted() { [[ ,$models, == *,$1,* ]]; }
+if wanted rae || wanted rae-affine; then tokens=yes; else tokens='' vit=none; fi
+
+source "$here/venv.sh"
+use_python requirements.txt
+# glibc would otherwise return each large tensor's memory to the system, and fault it in again in the next step.
+export MALLOC_MMAP_THRESHOLD_=${MALLOC_MMAP_THRESHOLD_:-1073741824} MALLOC_TRIM_THRESHOLD_=${MALLOC_TRIM_THRESHOLD_:-2147483648}
+
+# Sets pretraining_data, sets, few_shot_sets and data_<set>.
+plan=$("$PYTHON" "$here/plan.py" ${data:+"--data=$data"} --preset "$preset" ${vit:+"--vit=$vit"} --up-axis "$up_axis")
+eval "$plan"
+
+stage() { # SCRIPT RUN FLAGS...
+    printf '\n== %s\n' "$2"
+    "$PYTHON" "$here/$1.py" --out="$home/$2" --preset "$preset" --seed "$seed" --up-axis "$up_axis" "${@:3}"
+}
+evaluate() { # MODEL FLAGS...
+    for set in "${sets[@]}"; do
+        where="data_$set[@]"
+        stage probe "$1/probe-$set" "${!where}" "${@:2}"
+        stage finetune "$1/finetune-$set" "${!where}" "${@:2}"
+        if [[ " ${few_shot_sets[*]} " == *" $set "* ]]; then stage fewshot "$1/fewshot-$set" "${!where}" "${@:2}"; fi
+    done
+}
+pretrain() { # MODEL FLAGS...
+    stage pretrain "$1/pretrain" "${pretraining_data[@]}" "${@:2}"
+    evaluate "$1" --checkpoint="$home/$1/pretrain"
+}
+
+for ((seed = 0; seed < seeds; seed++)); do
+    home=$out/seed$seed
+    if [ -n "$tokens" ]; then stage dvae dvae "${pretraining_data[@]}" ${vit:+"--vit=$vit"}; fi
+
+    wanted rae && pretrain rae-transformer --method rae --tokenizer="$home/dvae"
+    wanted dae && pretrain dae-transformer --method dae --encoder transformer
+    wanted dgcnn && pretrain dae-dgcnn --method dae --encoder dgcnn
+    wanted mae && pretrain mae-transformer --method mae
+    wanted rae-points && pretrain rae-transformer-target-points --method rae --target points
+    wanted rae-affine && pretrain rae-transformer-corruption-affine+drop_patch \
+        --method rae --tokenizer="$home/dvae" --corruption affine+drop_patch
+
+    [[ $models == *rae* ]] && evaluate rae-transformer-scratch --recipe rae --encoder transformer
+    { wanted dae || wanted mae; } && evaluate dae-transformer-scratch --recipe dae --encoder transformer
+    wanted dgcnn && evaluate dae-dgcnn-scratch --recipe dae --encoder dgcnn
+done
+
+echo
+"$PYTHON" "$here/report.py" -- "$out"

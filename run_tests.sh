@@ -1,0 +1,7 @@
+#!/usr/bin/env bash
+# The quick tests. Arguments go to pytest: `-m slow` runs the rest, `-m ""` everything.
+set -eo pipefail
+cd "$(dirname "${BASH_SOURCE[0]}")"
+source venv.sh
+use_python requirements.txt requirements-test.txt
+"$PYTHON" -m pytest -m "not slow" "$@"
