@@ -29,6 +29,12 @@ def add_device(flags: argparse.ArgumentParser) -> None:
     flags.add_argument("--device", default="auto", help="cpu, cuda or cuda:N; auto takes a GPU if there is one")
 
 
+def add_hardware(flags: argparse.ArgumentParser) -> None:
+    add_device(flags)
+    precisions = ("auto", "fp32", "bf16", "fp16")
+    flags.add_argument("--precision", choices=precisions, default="auto", help="auto goes by the hardware")
+
+
 def add_up_axis(flags: argparse.ArgumentParser, default: str | None = "auto") -> None:
     text = "the axis that points up in your own files; auto is z for .off, .las and .laz, else y"
     flags.add_argument("--up-axis", choices=("auto", "x", "y", "z"), default=default, help=text)
@@ -46,9 +52,7 @@ def stage_parser(doc: str | None, *recipes: Any) -> argparse.ArgumentParser:
     flags.add_argument("--out", type=Path, required=True, help="the RUN folder to write")
     flags.add_argument("--preset", choices=PRESETS, default="paper", help="model sizes and training length")
     flags.add_argument("--seed", type=number(int), default=0, help="random seed")
-    add_device(flags)
-    precisions = ("auto", "fp32", "bf16", "fp16")
-    flags.add_argument("--precision", choices=precisions, default="auto", help="auto goes by the hardware")
+    add_hardware(flags)
     add_up_axis(flags)
     add_recipe_flags(flags, *recipes)
     return flags

@@ -36,10 +36,12 @@ class Place(NamedTuple):
         return [f"--data={self.root}"] * bool(self.root) + [f"--variant={self.variant}"] * bool(self.variant)
 
 
-def survey(root: Path | None, up_axis: str = "auto") -> dict[str, Place]:
+def survey(root: Path | None, preset: str, up_axis: str = "auto") -> dict[str, Place]:
     """Read every official data set under `root`; or else `root` as one set, named `own`; or the built-in `demo`."""
+    if root is None and preset != "demo":
+        raise ValueError(f"--preset {preset} needs --data; docs/data.md says where to get the data sets")
     found = layouts.official(root) if root else {}
-    if not found or up_axis != "auto":
+    if not found or up_axis not in ("auto", "y"):
         return {"own" if root else "demo": Place(data.load(root, None, up_axis), root)}
     order = [name for name in ("shapenet55", *BENCHMARKS) if name in found]
     variants = {name: name for name in layouts.VARIANTS}
@@ -73,9 +75,7 @@ def main(argv: cli.Argv = None) -> None:
     flags.add_argument("--vit", help="the tokenizer's ViT (default: the preset's); none skips the check")
     cli.add_up_axis(flags)
     args = flags.parse_args(argv)
-    if args.data is None and args.preset != "demo":
-        raise ValueError(f"--preset {args.preset} needs data, in ./data or --data; docs/data.md says where to get it")
-    places = survey(args.data, args.up_axis)
+    places = survey(args.data, args.preset, args.up_axis)
     source, sets = pretraining_place(places), labelled(places)
     few_shot = [name for name, place in sets.items() if has_few_shot(name, place)]
     image_model = args.vit or dvae.Recipe(**dvae.SCHEDULES[args.preset]).vit

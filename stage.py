@@ -28,6 +28,7 @@ def settings(
     """What a result depends on. `changes` are the flags that departed from the preset."""
     config = {key: value for recipe in recipes for key, value in asdict(recipe).items()}
     shared = {"stage": name, "preset": args.preset, "seed": args.seed, "data": dataset.describe()}
+    shared["holdout"] = getattr(args, "holdout", False)
     return {**shared, **more, "config": config, "changes": changes}
 
 
