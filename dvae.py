@@ -34,11 +34,12 @@ SCHEDULES: dict[str, dict[str, Any]] = {
     "small": {"epochs": 3, "batch_size": 32, "lr": 2e-3, "vit": "none"},
     "demo": {"epochs": 5, "batch_size": 32, "lr": 3e-3, "vit": "none"},
 }
-# A short run cannot grow the logits until they outweigh the Gumbel noise, so it starts them large.
+# A short run cannot grow the logits until they outweigh the Gumbel noise, so it starts them large, and
+# weakens the KL term, which would flatten them again.
 SIZES: dict[str, dict[str, Any]] = {
     "paper": {},
-    "small": {"width": 64, "codes": 256, "hidden": 16, "logit_gain": 5.0},
-    "demo": {"width": 32, "codes": 32, "hidden": 8, "logit_gain": 5.0},
+    "small": {"width": 64, "codes": 128, "hidden": 16, "logit_gain": 5.0, "kl_weight": 0.001},
+    "demo": {"width": 32, "codes": 32, "hidden": 8, "logit_gain": 5.0, "kl_weight": 0.001},
 }
 
 

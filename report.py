@@ -161,7 +161,7 @@ def training(results: list[Result]) -> list[str]:
     for result in results:
         if result["stage"] in ("dvae", "pretrain"):
             name = f"{result['encoder']}, {METHODS[result['method']]}" if "method" in result else "tokenizer"
-            health = {key: result[key] for key in ("feature_spread", "codes_used") if key in result}
+            health = {key: result[key] for key in ("feature_spread", "codes_used", "code_confidence") if key in result}
             figures = f"{result['loss']:.4f}", ", ".join(f"{key} {figure:.3g}" for key, figure in health.items())
             place = f"{escape(result['data']['name'])}, {result['preset']}, seed {result['seed']}"
             rows.append([name + spelt_changes(result["changes"]), place, *figures, f"{result['seconds']:.0f}"])

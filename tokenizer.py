@@ -30,6 +30,7 @@ class Config:
     codes: Annotated[int, "entries in the codebook"] = 8192
     neighbours: Annotated[int, "points per patch"] = 32
     stride: Annotated[int, "input points per patch centre"] = 16
+    kl_weight: Annotated[float, "final weight of the KL term that spreads the codes"] = 0.1
     hidden: int = 128  # every hidden layer is a multiple of this
     logit_gain: float = 1.0  # initial gain of the logits' GroupNorm
     prompts: int = 64
@@ -110,8 +111,8 @@ def ramp(x: float) -> float:
 
 
 def schedules(progress: float) -> tuple[float, float]:
-    """Gumbel temperature and KL weight. ACT ramps them over 100,000 of its 196,500 steps, KL 10,000 steps late."""
-    return 1 - 0.9375 * ramp(1.965 * progress), 0.1 * ramp(1.965 * progress - 0.1)
+    """Gumbel temperature and share of the KL weight. ACT ramps them over 100,000 of its 196,500 steps, KL 10,000 steps late."""
+    return 1 - 0.9375 * ramp(1.965 * progress), ramp(1.965 * progress - 0.1)
 
 
 class Tokenizer(nn.Module):
@@ -143,7 +144,7 @@ class Tokenizer(nn.Module):
 
     def forward(self, points: Tensor, progress: float) -> dict[str, Tensor]:
         """Stage I's losses, at `progress` from 0 to 1 through training."""
-        temperature, kl_weight = schedules(progress)
+        temperature, kl_share = schedules(progress)
         count = max(points.shape[1] // self.config.stride, 1)
         centers, patches = fps_knn.group(points, count, self.config.neighbours).cut(points)
         logits, graph = self.logits(centers, patches)
@@ -152,10 +153,13 @@ class Tokenizer(nn.Module):
             fps_knn.chamfer(rebuilt.flatten(0, 1), patches.flatten(0, 1), squared=False).mean() / 2
             for rebuilt in self.fold(self.features(sampled, centers, graph))
         )
-        log_q = logits.log_softmax(-1).logsumexp(1) - math.log(count)  # each cloud's mean distribution over codes
+        log_p = logits.log_softmax(-1)
+        log_q = log_p.logsumexp(1) - math.log(count)  # each cloud's mean distribution over codes
         kl = -log_q.mean() - math.log(self.config.codes)  # KL(uniform ‖ q)
         used = logits.new_zeros(self.config.codes).scatter(0, logits.argmax(-1).flatten(), 1).sum()
-        return {"loss": coarse + fine + kl_weight * kl, "chamfer": fine, "kl": kl, "codes_used": used}
+        confidence = log_p.detach().amax(-1).exp().mean()  # near 1 / codes, a sampled token is pure noise
+        loss = coarse + fine + kl_share * self.config.kl_weight * kl
+        return {"loss": loss, "chamfer": fine, "kl": kl, "codes_used": used, "code_confidence": confidence}
 
 
 def gumbel_like(x: Tensor) -> Tensor:

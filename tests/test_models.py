@@ -1,0 +1,164 @@
+import shutil
+import subprocess
+import sys
+from dataclasses import replace
+
+import pytest
+import torch
+
+import classifier
+import models
+import point_dae
+import point_rae
+import presets
+import pretrain
+import tokenizer
+from support import ROOT, Trap, parameters, sphere
+
+
+def paper(name, method="dae", **changes):
+    return models.build_encoder(replace(presets.encoder("paper", name, method), **changes))
+
+
+def dae(name, **changes):
+    return point_dae.build(paper(name), replace(point_dae.default_config(name), **changes))
+
+
+def dae_classifier(name, **options):
+    encoder = paper(name, class_token=name == "transformer")
+    return classifier.Classifier(encoder, classifier.Config(40, **options, **classifier.DAE_HEADS.get(name, {})))
+
+
+# Counted on the authors' classes.
+COUNTS = {
+    "pointnet": (lambda: paper("pointnet"), 143_104),
+    "pointnet with T-Nets": (lambda: paper("pointnet", tnets=True), 2_803_529),
+    "pointnet2": (lambda: paper("pointnet2"), 805_184),
+    "dgcnn": (lambda: paper("dgcnn"), 617_856),
+    "transformer": (lambda: paper("transformer"), 21_825_024),
+    "hierarchical": (lambda: paper("hierarchical"), 12_654_976),
+    "dgcnn autoencoder": (lambda: dae("dgcnn"), 5_865_856),
+    "dgcnn folding": (lambda: dae("dgcnn", global_decoder="fold").decoder, 4_209_670),
+    "transformer autoencoder": (lambda: dae("transformer"), 31_205_702),
+    "fc patch head": (lambda: dae("transformer", local_decoder="fc").local_decoder, 36_960),
+    "point-m2ae": (lambda: dae("hierarchical", objective="local"), 15_255_856),
+    "hierarchical global head": (lambda: dae("hierarchical").global_decoder, 1_640_640),
+    "dgcnn head": (lambda: dae_classifier("dgcnn").head, 667_944),
+    "transformer classifier": (lambda: dae_classifier("transformer", readout="class"), 22_362_664),
+    "hierarchical classifier": (lambda: dae_classifier("hierarchical"), 12_830_632),
+    "rae encoder": (lambda: paper("transformer", "rae"), 21_825_792),
+    "rae student": (lambda: point_rae.PointRAE(paper("transformer", "rae"), point_rae.Config()), 32_671_616),
+    "rae classifier": (lambda: classifier.Classifier(paper("transformer", "rae"), classifier.Config(15, "b")), 29_506_831),
+    "tokenizer, trainable": (lambda: tokenizer.Tokenizer(tokenizer.Config()), 31_129_883),
+    "tokenizer": (lambda: tokenizer.Tokenizer(tokenizer.Config()).requires_grad_(), 116_185_883),
+    "plain dvae": (lambda: tokenizer.Tokenizer(tokenizer.Config(vit_depth=0)), 29_259_675),
+}
+
+
+@pytest.mark.parametrize("name", COUNTS)
+def test_parameter_counts(name):
+    build, count = COUNTS[name]
+    with torch.device("meta"):
+        assert parameters(build()) == count
+
+
+@pytest.mark.parametrize("name", models.PAPER_ENCODERS)
+def test_a_feature_depends_on_its_own_cloud_alone(name):
+    encoder, points = models.build_encoder(presets.encoder("demo", name, "dae")).double().eval(), sphere(3, 150).double()
+    features = encoder(points)
+    assert features.shape == (3, encoder.dim) and not torch.allclose(features[0], features[1])
+    torch.testing.assert_close(encoder(points[1:2]), features[1:2])
+    if name != "pointnet2":  # its ball query goes by index. FPS starts from the first point, which stays.
+        torch.testing.assert_close(encoder(torch.cat([points[:, :1], points[:, 1:].flip(1)], 1)), features)
+
+
+def test_vector_attention_against_a_loop():
+    block, points, x = models.VectorAttention(16, 4).double().eval(), sphere(1, 9).double(), torch.randn(1, 9, 16).double()
+    q, k, v = block.qkv(block.before(x))[0].chunk(3, -1)
+    rows = []
+    for i in range(9):
+        near = (points[0] - points[0, i]).norm(dim=1).argsort()[:4]
+        delta = block.delta(points[0, near] - points[0, i])
+        rows.append((block.gamma(k[near] - q[i] + delta).softmax(0).repeat(1, 8) * (v[near] + delta)).sum(0))
+    torch.testing.assert_close(block(points, x)[0], (x[0] + block.after(torch.stack(rows))).relu())
+
+
+def test_multi_scale_masking_equals_encoding_the_visible_tokens_alone():
+    """Without padding, one cloud at a time, by boolean indexing."""
+    encoder, points = models.Hierarchical(presets.encoder("demo", "hierarchical", "dae")).eval(), sphere(3, 128)
+    scales = encoder.group(points)
+    visible, _ = models.random_split(scales[2].centers, (0.6,))
+    outputs = encoder.encode(points, scales, visible)
+    assert len(outputs[0][1].sum(1).unique()) > 1, "the clouds must need different padding"
+    for b in range(3):
+        seen = [visible[b].sort().values]
+        for groups in scales[2], scales[1]:
+            seen.insert(0, groups.members[b, seen[0]].unique())
+        cloud, tokens = points[b], None
+        for i, groups in enumerate(scales):
+            centers, members = cloud[groups.centers[b]], groups.members[b, seen[i]]
+            inputs = cloud[members] - centers[seen[i], None] if tokens is None else tokens[members]
+            x = encoder.stacks[i](encoder.embeds[i](inputs[None]), encoder.positions[i](centers[None, seen[i]]))[0]
+            tokens, cloud = torch.full((len(centers), x.shape[1]), torch.nan).index_put((seen[i],), x), centers
+            assert outputs[i][1][b].nonzero()[:, 0].tolist() == seen[i].tolist()
+            torch.testing.assert_close(outputs[i][0][b, seen[i]], encoder.norms[i](x), atol=1e-4, rtol=1e-4)
+
+
+def test_drop_path_drops_whole_clouds_and_keeps_the_mean():
+    output = models.DropPath(0.25)(torch.ones(4000, 2, 3)).flatten(1)
+    assert (output == output[:, :1]).all() and (output == 0).float().mean() == pytest.approx(0.25, abs=0.03)
+    assert output.mean() == pytest.approx(1, abs=0.04)
+
+
+def test_masks_partition_the_patches():
+    counts = set()
+    for _ in range(200):
+        visible, masked = models.random_split(torch.empty(2, 64), (0.5, 0.8))
+        assert torch.cat([visible, masked], 1).sort().values.tolist() == [list(range(64))] * 2
+        counts.add(masked.shape[1])
+    assert counts <= {*range(32, 52)} and len(counts) > 15
+    assert models.random_split(torch.empty(1, 64), (0.8,))[1].shape == (1, 51)
+
+
+def test_checkpoints_that_cannot_be_trusted_are_refused(tmp_path):
+    path = tmp_path / "checkpoint.pt"
+    for content, cause in ({"format": Trap(tmp_path / "sprung")}, "refused"), ({"format": 99}, "newer"), ([], "convert"):
+        torch.save(content, path)
+        with pytest.raises(ValueError, match=cause):
+            models.load_encoder(tmp_path)
+    assert not (tmp_path / "sprung").exists()
+
+
+def test_loading_is_strict(trained):
+    checkpoint = models.load_checkpoint(trained / "dae")
+    del checkpoint["weights"]["encoder.norm.bias"]
+    with pytest.raises(RuntimeError, match="norm.bias"):
+        models.load_encoder(checkpoint)
+
+
+USES = {
+    "fps_knn": "fps_knn.chamfer(x, fps_knn.gather(x, fps_knn.fps(x, 8)))",
+    "corruptions": "corruptions.corrupt(x, 'affine+drop_local')",
+    "models": "models.load_encoder(sys.argv[1])(x)",
+    "point_dae": "point_dae.build(models.load_encoder(sys.argv[1]), point_dae.Config())(x).losses['loss']",
+    "point_rae": "point_rae.PointRAE(models.load_encoder(sys.argv[1]), point_rae.Config(target='points'))(x).regressed",
+    "classifier": "classifier.Classifier(models.load_encoder(sys.argv[1]), classifier.Config(3))(x)",
+    "tokenizer": "tokenizer.Tokenizer(tokenizer.Config(codes=8, hidden=4, vit_depth=0))(x, 0)['loss']",
+}
+
+
+@pytest.mark.parametrize("name", USES)
+def test_a_file_works_with_only_those_its_docstring_names(name, trained, tmp_path):
+    sentence = sys.modules[name].__doc__.split("Copy this file")[1].split(". ")[0].split(".\n")[0]
+    files = [name, *(word.split(".")[0] for word in sentence.split() if ".py" in word)]
+    for file in files:
+        shutil.copy(ROOT / f"{file}.py", tmp_path)
+    absent = "triton tqdm h5py sklearn scipy matplotlib safetensors huggingface_hub trimesh".split()
+    code = f"import sys; sys.modules.update(dict.fromkeys({absent})); import torch, {', '.join(files)}\n"
+    code += f"x = torch.randn(2, 128, 3); assert {USES[name]}.isfinite().all()"
+    subprocess.run([sys.executable, "-E", "-c", code, trained / "dae"], cwd=tmp_path, check=True)
+
+
+def test_feature_spread_tells_collapse():
+    assert pretrain.spread(torch.ones(8, 5)) == 0
+    assert pretrain.spread(torch.tensor([[3.0, 0], [-1, 0]])) == pytest.approx(1)
