@@ -43,7 +43,7 @@ class Recipe(engine.Schedule):
 
 SCHEDULES: dict[str, dict[str, Any]] = {
     "paper": {},
-    "small": {"epochs": 10, "lr": 1e-3},
+    "small": {"epochs": 11, "lr": 1e-3},
     "demo": {"epochs": 8, "lr": 3e-3, "votes": 3},
 }
 

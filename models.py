@@ -324,7 +324,7 @@ class EdgeConv(nn.Module):
         sign = torch.where(self.norm.weight < 0, -1, 1).to(u.dtype)
         gain = self.norm.weight * (variance + self.norm.eps).rsqrt()
         edge = sign * neighbour_max(sign * u, graph) + v
-        return F.leaky_relu(torch.addcmul(self.norm.bias - mean * gain, edge, gain), 0.2)
+        return F.leaky_relu(torch.addcmul(self.norm.bias - mean * gain, edge, gain).to(u.dtype), 0.2)
 
     def statistics(self, u: Tensor, v: Tensor, graph: Tensor) -> tuple[Tensor, Tensor]:
         """The mean and variance that the norm would have found on the edges."""

@@ -40,9 +40,10 @@ class Recipe(engine.Schedule):
 
 SCHEDULES: dict[str, dict[str, Any]] = {
     "paper": {},
-    "small": {"epochs": 20, "batch_size": 64, "lr": 2e-3},
+    "small": {"epochs": 15, "batch_size": 32, "lr": 1e-3},
     "demo": {"epochs": 10, "batch_size": 32, "lr": 3e-3},
 }
+DGCNN_SCHEDULES: dict[str, dict[str, Any]] = {"paper": {"epochs": 1200}, "small": {"epochs": 26}, "demo": {}}
 DAE_SIZES: dict[str, dict[str, Any]] = {
     "paper": {},
     "small": {"decoder_depth": 1, "decoder_width": 512},
@@ -75,8 +76,8 @@ def resolve(args: argparse.Namespace) -> tuple[list[Any], dict[str, Any]]:
         method, corruption = [replace(base, **DAE_SIZES[args.preset])], base.corruption
     recipe = Recipe(**SCHEDULES[args.preset], corruption=corruption, decay_tokens=args.method == "rae")
     recipe = replace(recipe, augment=default_augmentation(args.method, args.corruption or corruption, sizes.on_patches))
-    if (args.preset, args.method, sizes.encoder) == ("paper", "dae", "dgcnn"):
-        recipe = replace(recipe, epochs=1200)
+    if (args.method, sizes.encoder) == ("dae", "dgcnn"):
+        recipe = replace(recipe, **DGCNN_SCHEDULES[args.preset])
     parts, changes = cli.override(args, f"with --method {args.method}", recipe, sizes, *method)
     check(args, *parts)
     return parts, changes

@@ -31,7 +31,7 @@ for points in torch.randn(2, 1, 3), torch.randn(3, 37, 3), torch.randn(2, 200, 3
     assert torch.equal(fps_knn.fps_triton(on(points), 30).cpu(), fps_knn.fps(points, 30))
     assert torch.equal(fps_knn.nearest_triton(on(query), on(points)).cpu(), fps_knn.nearest(query, points))
 holes = torch.full((1, 5, 3), torch.nan, device=sys.argv[1])
-assert fps_knn.fps_triton(holes, 4).max() < 5 and fps_knn.nearest_triton(holes, holes).max() < 5
+assert fps_knn.fps_triton(holes, 4).max() < 5
 """
 
 

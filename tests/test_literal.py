@@ -21,7 +21,7 @@ TOKENIZER = tokenizer.Config(64, 16, 12, 8, 8, hidden=4, prompts=3, vit_width=12
 
 
 def randn(*shape):
-    return torch.randn(*shape, dtype=torch.float64)
+    return torch.randn(shape, dtype=torch.float64)
 
 
 def assert_same(module, training, fast, slow, *inputs):
