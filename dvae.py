@@ -38,8 +38,8 @@ SCHEDULES: dict[str, dict[str, Any]] = {
 # weakens the KL term, which would flatten them again.
 SIZES: dict[str, dict[str, Any]] = {
     "paper": {},
-    "small": {"width": 64, "codes": 128, "hidden": 16, "logit_gain": 5.0, "kl_weight": 0.003},
-    "demo": {"width": 32, "codes": 32, "hidden": 8, "logit_gain": 5.0, "kl_weight": 0.001},
+    "small": {"width": 64, "codes": 128, "hidden": 16, "logit_gain": 5.0, "kl_weight": 0.005},
+    "demo": {"width": 32, "codes": 32, "hidden": 8, "logit_gain": 5.0, "kl_weight": 0.03},
 }
 
 

@@ -141,8 +141,10 @@ def train_epoch(
     """One pass over `batches` (steps, batch size). Returns the means over its finite steps."""
     model.train()
     statistics = [(buffer, buffer.clone()) for buffer in model.buffers() if buffer.is_floating_point()]
-    history = []
+    norms, history = [module for module in model.modules() if isinstance(module, nn.BatchNorm1d)], []
     for step, index in enumerate(batches, 1):
+        for norm in norms:  # forget the initial statistics at once, or a short run is evaluated with them
+            norm.momentum = max(0.1, 3 / (epoch * len(batches) + step + 2))
         values = stepper(losses, index, (epoch + (step - 0.5) / len(batches)) / stepper.schedule.epochs)
         history.append(torch.stack([value.detach().float() for value in values.values()]))
         bar.update()
