@@ -79,7 +79,9 @@ class Classifier(nn.Module):
 def cross_entropy(logits: Tensor, labels: Tensor, smoothing: float = 0) -> Tensor:
     """Per cloud. The label keeps 1 - smoothing and the other classes share the rest (torch shares it among all)."""
     classes = logits.shape[-1]
-    return F.cross_entropy(logits.float(), labels, reduction="none", label_smoothing=smoothing * classes / (classes - 1))
+    return F.cross_entropy(
+        logits.float(), labels, reduction="none", label_smoothing=smoothing * classes / (classes - 1)
+    )
 
 
 def restore(checkpoint: dict[str, Any]) -> Classifier:

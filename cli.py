@@ -41,7 +41,9 @@ def add_up_axis(flags: argparse.ArgumentParser, default: str | None = "auto") ->
 
 
 def add_variant(flags: argparse.ArgumentParser) -> None:
-    flags.add_argument("--variant", choices=("obj_bg", "obj_only", "pb_t50_rs"), help="of ScanObjectNN (default: obj_bg)")
+    flags.add_argument(
+        "--variant", choices=("obj_bg", "obj_only", "pb_t50_rs"), help="of ScanObjectNN (default: obj_bg)"
+    )
 
 
 def stage_parser(doc: str | None, *recipes: Any) -> argparse.ArgumentParser:
@@ -131,7 +133,9 @@ def command(main: Callable[[Argv], None]) -> Callable[..., None]:
             print("\nstopped; the same command resumes from the last checkpoint", file=sys.stderr)
             sys.exit(130)
         except (MemoryError, RuntimeError) as error:
-            if isinstance(error, RuntimeError) and not ("out of memory" in str(error) or "can't allocate" in str(error)):
+            if isinstance(error, RuntimeError) and not (
+                "out of memory" in str(error) or "can't allocate" in str(error)
+            ):
                 raise
             sys.exit("error: out of memory; lower --batch-size")
 

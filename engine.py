@@ -186,7 +186,9 @@ def train(
     batch_size = min(schedule.batch_size, size)
     steps, next_save = size // batch_size, 0.0
     total, done = schedule.epochs * steps, len(log) * steps
-    with tqdm(total=total, initial=done, unit="step", leave=False, smoothing=0.02, disable=None if run else True) as bar:
+    with tqdm(
+        total=total, initial=done, unit="step", leave=False, smoothing=0.02, disable=None if run else True
+    ) as bar:
         for epoch in range(len(log), schedule.epochs):
             seed_all(seed, epoch)
             batches = torch.randperm(size)[: steps * batch_size].view(steps, -1).to(hardware.device)

@@ -127,7 +127,9 @@ def regress(regressor: Any, encoded: Tensor, seen: Tensor, unseen: Tensor) -> Te
     for layer in regressor.layers:
         memory = torch.cat([encoded, queries], 1)
         keys = layer.norm_k(memory + torch.cat([seen, unseen], 1))
-        h = layer.norm2(queries + layer.drop(attention(layer.attn, layer.norm_q(queries + unseen), keys, layer.norm_v(memory))))
+        h = layer.norm2(
+            queries + layer.drop(attention(layer.attn, layer.norm_q(queries + unseen), keys, layer.norm_v(memory)))
+        )
         queries = h + layer.drop(layer.mlp(h))
     return regressor.norm(queries)
 

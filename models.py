@@ -44,6 +44,8 @@ class EncoderConfig:
     pooling: Literal["sum", "concat"] = "sum"  # Point-DAE's max + mean, or Point-RAE's [mean; max]
 
     def __post_init__(self) -> None:
+        if min(self.points, self.width, self.depth, self.heads, self.neighbours, self.stride) < 1:
+            raise ValueError("an encoder's points, width, depth, heads, neighbours and stride are each at least 1")
         if self.tnets and self.encoder != "pointnet":
             raise ValueError(f"T-Nets belong to pointnet, not {self.encoder}")
         if self.on_patches and self.width % self.heads:

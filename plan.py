@@ -83,8 +83,12 @@ def main(argv: cli.Argv = None) -> None:
         vit.load(image_model)
 
     hardware = engine.Hardware().describe()
-    plan = [f"Preset {args.preset} on {hardware['device']}, {hardware['precision']}; the tokenizer's ViT: {image_model}"]
-    plan += [f"  pre-training on {source.dataset.name}" + (", its training split" if "shapenet55" not in places else "")]
+    plan = [
+        f"Preset {args.preset} on {hardware['device']}, {hardware['precision']}; the tokenizer's ViT: {image_model}"
+    ]
+    plan += [
+        f"  pre-training on {source.dataset.name}" + (", its training split" if "shapenet55" not in places else "")
+    ]
     for name, (dataset, *_) in sets.items():
         stages = "SVM, fine-tuning" + (", few-shot" if name in few_shot else " (no few-shot)")
         plan += [f"  {stages} on {dataset.name}: {dataset.train_size} training and {dataset.test_size} test clouds"]

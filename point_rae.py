@@ -114,7 +114,9 @@ class PointRAE(nn.Module):
         self.regressor = Regressor(width, heads, config.regressor_depth)
         self.decoder = models.Stack(width, heads, models.drop_rates(0.1, config.decoder_depth))
         self.norm = nn.LayerNorm(width) if config.decoder_depth else nn.Identity()
-        self.head = nn.Linear(width, config.target_width if config.target == "tokens" else 3 * encoder.config.neighbours)
+        self.head = nn.Linear(
+            width, config.target_width if config.target == "tokens" else 3 * encoder.config.neighbours
+        )
         models.initialise(self.decoder, "xavier")
         if config.regressor_depth:
             self.ema = copy.deepcopy(encoder).requires_grad_(False)
@@ -154,7 +156,9 @@ class PointRAE(nn.Module):
             assert tokenize is not None, "target='tokens' needs a tokenizer"
             losses["reconstruction"] = cosine_loss(predicted, tokenize(centers, patches)[:, -m:])  # Eq. 1
         losses["loss"] = losses["reconstruction"] + losses.get("alignment", 0)  # Eq. 3
-        return Output(losses, models.pool(encoded, "concat"), fps_knn.join(*seen), centers[:, -m:], regressed, predicted)
+        return Output(
+            losses, models.pool(encoded, "concat"), fps_knn.join(*seen), centers[:, -m:], regressed, predicted
+        )
 
     @torch.no_grad()
     def moving_average(self, centers: Tensor, patches: Tensor) -> Tensor:

@@ -23,6 +23,12 @@ SIZES: dict[str, dict[str, dict[str, Any]]] = {
         "hierarchical": {"points": 128, "width": 16, "depth": 1, "heads": 2, "neighbours": 8, "stride": 2},
     },
 }
+UNUSED = {  # sizes that an encoder never reads
+    "dgcnn": ("depth", "heads", "stride"),
+    "pointnet": ("depth", "heads", "stride", "neighbours"),
+    "pointnet2": ("depth", "heads"),
+    "point_transformer": ("depth", "heads", "stride"),
+}
 
 
 def encoder(preset: str, name: str | None, method: str) -> models.EncoderConfig:

@@ -67,6 +67,7 @@ def default_augmentation(method: str, corruption: str, on_patches: bool) -> str:
 def resolve(args: argparse.Namespace) -> tuple[list[Any], dict[str, Any]]:
     """The recipe, the encoder's sizes and the method's own config; and the flags that changed them."""
     sizes = presets.encoder(args.preset, args.encoder, args.method)
+    cli.refuse(args, presets.UNUSED.get(sizes.encoder, ()), f"with {sizes.encoder}")
     method: list[Any] = []
     corruption = "none"
     if args.method == "rae":

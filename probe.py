@@ -75,7 +75,9 @@ def main(argv: cli.Argv = None) -> None:
     if recipe.batch_size < 1 or min(recipe.c_grid) <= 0:
         raise ValueError("--batch-size and --c-grid must be above 0")
 
-    with runs.Run(args.out, stage.settings("probe", args, dataset, [recipe, sizes], changes, **start.describe())) as run:
+    with runs.Run(
+        args.out, stage.settings("probe", args, dataset, [recipe, sizes], changes, **start.describe())
+    ) as run:
         if run.skip():
             return
         engine.seed_all(args.seed)

@@ -108,12 +108,16 @@ def spelt_changes(changes: dict[str, Any]) -> str:
 def model_name(result: Result) -> str:
     if not (origin := result["checkpoint"]):
         return f"{result['encoder']}, from scratch ({result['recipe']} recipe)"
-    name = f"{result['encoder']}, {METHODS.get(origin.get('method'), origin['stage'])}{spelt_changes(origin['changes'])}"
+    name = (
+        f"{result['encoder']}, {METHODS.get(origin.get('method'), origin['stage'])}{spelt_changes(origin['changes'])}"
+    )
     if origin["stage"] == "convert":
         name += f" (imported {origin['data']['fingerprint'][:6]})"
     if (origin.get("tokenizer") or {}).get("changes"):
         name += f", tokenizer{spelt_changes(origin['tokenizer']['changes'])}"
-    return name + (f" ({result['recipe']} recipe)" if (result["recipe"] == "rae") != (origin.get("method") == "rae") else "")
+    return name + (
+        f" ({result['recipe']} recipe)" if (result["recipe"] == "rae") != (origin.get("method") == "rae") else ""
+    )
 
 
 def columns(result: Result) -> dict[str, str]:
@@ -121,7 +125,11 @@ def columns(result: Result) -> dict[str, str]:
     details = spelt_changes(result["changes"])
     if result["stage"] == "fewshot":
         kinds = {"": "accuracy", ", best epoch*": "best_epoch_accuracy"}
-        return {f"{name}{details}{kind}": f"few_shot/{name}/{key}" for kind, key in kinds.items() for name in result["few_shot"]}
+        return {
+            f"{name}{details}{kind}": f"few_shot/{name}/{key}"
+            for kind, key in kinds.items()
+            for name in result["few_shot"]
+        }
     name = STAGES[result["stage"]] + (f" ({result['setting']})" if "setting" in result else "")
     if result["stage"] != "probe" and result["config"]["protocol"] != "full":
         name = f"{name}, {result['config']['protocol']}"
@@ -149,6 +157,8 @@ def overview(results: list[Result]) -> list[str]:
         blocks.append(f"## {escape(name)}: {kind}, {preset} preset")
         if shared:
             blocks.append(f"Not comparable with the papers: {escape(', '.join(shared))}.")
+        if any(result["changes"] or (result["checkpoint"] or {}).get("changes") for result in members):
+            blocks.append("A row or column that names flags is not comparable with a paper's default recipe.")
         best = [heading for heading in headings if kind == "few-shot" and heading.endswith("*")]
         for part in filter(None, ([heading for heading in headings if heading not in best], best)):
             rows = ([model, *(summary(cells[model][h], headings[h]) for h in part)] for model in sorted(cells))

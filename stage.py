@@ -71,6 +71,7 @@ class Start:
     def of(cls, args: argparse.Namespace) -> Start:
         if args.checkpoint is None:
             recipe = args.recipe or "dae"
+            cli.refuse(args, presets.UNUSED.get(args.encoder, ()), f"with {args.encoder}")
             return cls(presets.encoder(args.preset, args.encoder, recipe), recipe, None, None)
         checkpoint, origin = load_finished(args.checkpoint)
         if "encoder" not in checkpoint:

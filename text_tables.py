@@ -63,21 +63,32 @@ def unnamed_columns(table: np.ndarray) -> list[int]:
     return [0, 1, 2]
 
 
+def find_start(head: list[str]) -> tuple[int, str | None]:
+    """The first line of numbers, and its separator. Whatever stands above a header is a title, numbers or not."""
+    headers = [i for i, line in enumerate(head) if {*"xyz"} <= {*map(axis_of, re.split(r"[\s,;|]+", line))}]
+    titles = headers[0] if headers and headers[0] < 10 and not head[headers[0]].startswith("#") else 0
+    for i, line in enumerate(head[titles:], titles):
+        for separator in SEPARATORS:
+            if is_data(cells(line, separator), separator) and not line.lstrip().startswith(("#", "//", "%")):
+                return i, separator
+    raise ValueError(f"has no row of three or more numbers in its first {HEAD} lines")
+
+
 def read(path: Path) -> np.ndarray:
-    text = path.read_text("utf-8-sig", errors="replace").replace('"', "").replace("\u2212", "-")
+    text = path.read_text("utf-8-sig", errors="replace").replace("\u2212", "-")
+    text = re.sub(r'"([-+]?\d+),(\d+(?:[eE][-+]?\d+)?)"', r"\1.\2", text).replace('"', "") if '"' in text else text
     head = [line.rstrip("\n") for line in itertools.islice(io.StringIO(text[: 2**20]), HEAD)]
     if any("\0" in line for line in head):
         raise ValueError("is not UTF-8 text (it may be UTF-16, or binary); save it as UTF-8")
-    starts = ((i, s) for i, line in enumerate(head) for s in SEPARATORS if is_data(cells(line, s), s))
-    start, separator = next(((i, s) for i, s in starts if not head[i].lstrip().startswith(("#", "//", "%"))), (-1, None))
-    if start < 0:
-        raise ValueError(f"has no row of three or more numbers in its first {HEAD} lines")
+    start, separator = find_start(head)
     first = cells(head[start], separator)
     named = named_columns(head[:start], separator, len(first))
     columns = named or [i for i, cell in enumerate(first) if NUMBER.fullmatch(cell)][:4]
-    if separator == "," and not named and len(first) >= 6 and all(re.fullmatch(r"(-?\d+,\d+,?)+", line) for line in head[start:] if line):
-        if any(re.search(r",0\d", line) for line in head[start:]):
-            raise ValueError("commas seem to mark both its decimals and its columns; save it with another separator")
+    # 1,5,2,25,0,75 is three numbers with decimal commas, or six. A leading zero or -0 settles it.
+    rows = "\n".join(head[start:])
+    split = len(first) >= 6 and "." not in rows and re.search(r"(,0\d|(?<!\d)-0,)", rows)
+    if separator == "," and split:
+        raise ValueError("commas seem to mark both its decimals and its columns; save it with another separator")
 
     body = text.split("\n", start)[-1]
     del text

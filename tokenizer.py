@@ -76,7 +76,9 @@ class Bridge(nn.Module):
         self.position = models.position_mlp(width)
         self.prompt_tokens = models.token(depth, config.prompts, width)
         self.prompt_positions = models.token(depth, config.prompts, width)
-        self.blocks = nn.ModuleList(models.Block(width, config.vit_heads, qkv_bias=True, eps=1e-6) for _ in range(depth))
+        self.blocks = nn.ModuleList(
+            models.Block(width, config.vit_heads, qkv_bias=True, eps=1e-6) for _ in range(depth)
+        )
         self.norm = nn.LayerNorm(width, 1e-6)
         self.blocks.requires_grad_(False)
         self.norm.requires_grad_(False)

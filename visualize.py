@@ -57,7 +57,9 @@ def draw_clouds(grid: list[list[Panel]], labels: list[str] | None = None) -> Any
         for ax, panel in zip(axes[i], row, strict=False):
             x, y, depth = (panel.points.float() @ camera).T
             order, reach = depth.argsort(), max(1.0, 1.03 * float(torch.cat([x, y]).abs().max()))
-            shade, colours = (depth, "viridis") if panel.scores is None else (panel.scores.argsort().argsort(), "coolwarm")
+            shade, colours = (
+                (depth, "viridis") if panel.scores is None else (panel.scores.argsort().argsort(), "coolwarm")
+            )
             ax.scatter(x[order], y[order], c=shade[order], cmap=colours, s=max(2500 / len(x), 3), linewidths=0)
             ax.set(xlim=(-reach, reach), ylim=(-reach, reach))
             ax.set_title(panel.title, fontsize=9, parse_math=False)
@@ -145,7 +147,9 @@ def saliency_maps(args: argparse.Namespace) -> Any:
             raise ValueError(f"{run}: is not a classifier of {dataset.name}; saliency.py trains one")
         points, truth = data.to_count(dataset.points[index], checkpoint["encoder"]["points"]), dataset.labels[index]
         scores = saliency.saliency(classifier.restore(checkpoint), points, truth)
-        titles = [f"{dataset.classes[y]}, CD {cd:.1f}" for y, cd in zip(truth, saliency.coverage(points, scores), strict=True)]
+        titles = [
+            f"{dataset.classes[y]}, CD {cd:.1f}" for y, cd in zip(truth, saliency.coverage(points, scores), strict=True)
+        ]
         grid.append(list(map(Panel, titles, points, scores)))
         labels.append(run_name(checkpoint["settings"]))
     return draw_clouds(grid, labels)

@@ -17,10 +17,11 @@ def seeded():
 @pytest.fixture(scope="session")
 def trained(tmp_path_factory, private_cache):
     """Demo-size runs on the built-in shapes: dvae, rae, dae, dgcnn, and a classifier fine-tuned from dae."""
+    from support import demo
+
     import dvae
     import finetune
     import pretrain
-    from support import demo
 
     home = tmp_path_factory.mktemp("trained")
     demo(dvae, home / "dvae")

@@ -140,7 +140,9 @@ def write_folds(root, n=160):
         for shot in 10, 20:
             (root / f"{way}way_{shot}shot").mkdir(parents=True)
             content = {
-                split: [(cloud, int(y), np.array([y + 7])) for cloud, y in zip(with_normals(points), labels, strict=True)]
+                split: [
+                    (cloud, int(y), np.array([y + 7])) for cloud, y in zip(with_normals(points), labels, strict=True)
+                ]
                 for split, points, labels in splits(way, shot, 2, n)
             }
             for fold in range(10):

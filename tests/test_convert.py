@@ -6,6 +6,7 @@ import runpy
 import numpy as np
 import pytest
 import torch
+from support import SHARED, Trap, needs_shared, refused
 
 import classifier
 import convert
@@ -15,7 +16,6 @@ import point_dae
 import point_rae
 import predict
 import pretrain
-from support import SHARED, Trap, needs_shared, refused
 
 INDEX = torch.arange(64)
 SPLIT = INDEX[INDEX % 5 == 0][None], INDEX[INDEX % 5 != 0][None]
@@ -121,7 +121,11 @@ def test_point_m2ae_gives_its_encoder(tmp_path, fine_tuned):
     for name, value in encoder.state_dict().items():
         value += 0.1 * torch.rand_like(value) if value.ndim == 1 else 0
         name = ".".join(names.get(part, part) for part in name.split("."))
-        name = name.replace("mlp.0", "mlp.fc1").replace("mlp.2", "mlp.fc2").replace("encoder_norms.2", "norm" if fine_tuned else "encoder_norms.2")
+        name = (
+            name.replace("mlp.0", "mlp.fc1")
+            .replace("mlp.2", "mlp.fc2")
+            .replace("encoder_norms.2", "norm" if fine_tuned else "encoder_norms.2")
+        )
         if not (fine_tuned and "encoder_norms" in name):
             weights[f"h_encoder.{name}"] = value[..., None] if "conv" in name and value.ndim == 2 else value
     points = torch.randn(1, 512, 3)

@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 import torch
 from scipy.spatial.transform import Rotation
+from support import sphere
 
 import corruptions
 from corruptions import corrupt
-from support import sphere
 
 
 def fitted_map(name, b=600, apply=corrupt):

@@ -4,13 +4,13 @@ import shutil
 
 import numpy as np
 import pytest
+import support
 import torch
+from support import SHARED, Trap, needs_shared, write_folder, write_modelnet
 
 import data
 import layouts
 import readers
-import support
-from support import SHARED, Trap, needs_shared, write_folder, write_modelnet
 
 
 def normalised(points):

@@ -42,7 +42,9 @@ def test_knn_with_repeated_or_too_few_points():
     repeated = torch.randn(1, 4, 3).repeat(1, 128, 1)
     index = fps_knn.knn(repeated[:, :4], repeated, 16)
     assert (index % 4 == torch.arange(4)[:, None]).all() and all(len(row.unique()) == 16 for row in index[0])
-    assert fps_knn.knn(torch.zeros(1, 1, 3), torch.tensor([[[2.0, 0, 0], [1, 0, 0]]]), 5).tolist() == [[[1, 0, 1, 0, 1]]]
+    assert fps_knn.knn(torch.zeros(1, 1, 3), torch.tensor([[[2.0, 0, 0], [1, 0, 0]]]), 5).tolist() == [
+        [[1, 0, 1, 0, 1]]
+    ]
 
 
 def test_chunks_bound_the_matrix_and_change_nothing(monkeypatch):

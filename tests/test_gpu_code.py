@@ -8,6 +8,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from support import ROOT, demo
 
 import classifier
 import corruptions
@@ -19,7 +20,6 @@ import point_rae
 import presets
 import pretrain
 import tokenizer
-from support import ROOT, demo
 
 KERNEL_CHECK = """
 import sys, torch, fps_knn

@@ -8,6 +8,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from scipy.special import rel_entr
+from support import sphere
 
 import classifier
 import corruptions
@@ -17,7 +18,6 @@ import point_dae
 import point_rae
 import presets
 import tokenizer
-from support import sphere
 
 SPLIT = torch.arange(4).expand(2, 4), torch.arange(4, 16).expand(2, 12)
 
@@ -48,7 +48,9 @@ def doubling(monkeypatch):
     monkeypatch.setitem(corruptions.MAPS, "affine", lambda rng: torch.tensor([2.0, 2, 2, 1]).diag().repeat(2, 1, 1))
 
 
-@pytest.mark.parametrize(("denoise", "radius", "masked"), [("both", 1, False), ("masking", 2, False), ("none", 2, True)])
+@pytest.mark.parametrize(
+    ("denoise", "radius", "masked"), [("both", 1, False), ("masking", 2, False), ("none", 2, True)]
+)
 def test_c1_to_c3_on_a_whole_cloud(doubling, targets, denoise, radius, masked):
     output = dae("dgcnn", corruption="affine+drop_local:0.5", denoise=denoise)(sphere(2, 64))
     assert torch.allclose(output.seen.norm(dim=-1), torch.tensor(2.0))

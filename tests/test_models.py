@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import pytest
 import torch
+from support import ROOT, Trap, parameters, sphere
 
 import classifier
 import models
@@ -13,7 +14,6 @@ import point_rae
 import presets
 import pretrain
 import tokenizer
-from support import ROOT, Trap, parameters, sphere
 
 
 def paper(name, method="dae", **changes):
@@ -48,7 +48,10 @@ COUNTS = {
     "hierarchical classifier": (lambda: dae_classifier("hierarchical"), 12_830_632),
     "rae encoder": (lambda: paper("transformer", "rae"), 21_825_792),
     "rae student": (lambda: point_rae.PointRAE(paper("transformer", "rae"), point_rae.Config()), 32_671_616),
-    "rae classifier": (lambda: classifier.Classifier(paper("transformer", "rae"), classifier.Config(15, "b")), 29_506_831),
+    "rae classifier": (
+        lambda: classifier.Classifier(paper("transformer", "rae"), classifier.Config(15, "b")),
+        29_506_831,
+    ),
     "tokenizer, trainable": (lambda: tokenizer.Tokenizer(tokenizer.Config()), 31_129_883),
     "tokenizer": (lambda: tokenizer.Tokenizer(tokenizer.Config()).requires_grad_(), 116_185_883),
     "plain dvae": (lambda: tokenizer.Tokenizer(tokenizer.Config(vit_depth=0)), 29_259_675),
@@ -64,7 +67,10 @@ def test_parameter_counts(name):
 
 @pytest.mark.parametrize("name", models.PAPER_ENCODERS)
 def test_a_feature_depends_on_its_own_cloud_alone(name):
-    encoder, points = models.build_encoder(presets.encoder("demo", name, "dae")).double().eval(), sphere(3, 150).double()
+    encoder, points = (
+        models.build_encoder(presets.encoder("demo", name, "dae")).double().eval(),
+        sphere(3, 150).double(),
+    )
     features = encoder(points)
     assert features.shape == (3, encoder.dim) and not torch.allclose(features[0], features[1])
     torch.testing.assert_close(encoder(points[1:2]), features[1:2])
@@ -73,7 +79,11 @@ def test_a_feature_depends_on_its_own_cloud_alone(name):
 
 
 def test_vector_attention_against_a_loop():
-    block, points, x = models.VectorAttention(16, 4).double().eval(), sphere(1, 9).double(), torch.randn(1, 9, 16).double()
+    block, points, x = (
+        models.VectorAttention(16, 4).double().eval(),
+        sphere(1, 9).double(),
+        torch.randn(1, 9, 16).double(),
+    )
     q, k, v = block.qkv(block.before(x))[0].chunk(3, -1)
     rows = []
     for i in range(9):
@@ -122,7 +132,11 @@ def test_masks_partition_the_patches():
 
 def test_checkpoints_that_cannot_be_trusted_are_refused(tmp_path):
     path = tmp_path / "checkpoint.pt"
-    for content, cause in ({"format": Trap(tmp_path / "sprung")}, "refused"), ({"format": 99}, "newer"), ([], "convert"):
+    for content, cause in (
+        ({"format": Trap(tmp_path / "sprung")}, "refused"),
+        ({"format": 99}, "newer"),
+        ([], "convert"),
+    ):
         torch.save(content, path)
         with pytest.raises(ValueError, match=cause):
             models.load_encoder(tmp_path)
