@@ -105,7 +105,8 @@ def override(args: argparse.Namespace, context: str, *recipes: Any) -> tuple[lis
     given = {name: getattr(args, name) for name in args.recipe_flags if getattr(args, name) is not None}
     given = {name: tuple(value) if isinstance(value, list) else value for name, value in given.items()}
     refuse(args, [name for name in given if not any(name in flag_fields(r) for r in recipes)], context)
-    updated, changes = [], {}
+    updated = []
+    changes: dict[str, Any] = {}
     for recipe in recipes:
         own = {name: value for name, value in given.items() if name in flag_fields(recipe)}
         changes |= {name: value for name, value in own.items() if value != getattr(recipe, name)}

@@ -215,8 +215,9 @@ def main(argv: cli.Argv = None) -> None:
         raise ValueError(f"{args.file}: cannot be converted: {cause}") from None
 
     for folder, (model, description) in found.items():
-        settings = {"stage": "convert", "preset": "paper", "method": description.get("method"), "changes": {}}
-        settings["data"] = {"name": "the authors' checkpoint", "fingerprint": fingerprint, "official": False}
+        source = {"name": "the authors' checkpoint", "fingerprint": fingerprint, "official": False}
+        settings = {"stage": "convert", "preset": "paper", "method": description.get("method")}
+        settings |= {"data": source, "changes": {}}
         with runs.Run(folder, settings) as run:
             if not run.skip():
                 engine.save(run, model, {"normalized": True, "up_axis": "auto", **description, "settings": settings})

@@ -125,6 +125,15 @@ class Stepper:
         self.optimizer.zero_grad()
         return values
 
+    def state(self) -> dict[str, Any]:
+        parts = {"optimizer": self.optimizer.state_dict(), "scaler": self.scaler.state_dict()}
+        return {**parts, "precision": self.hardware.precision}
+
+    def restore(self, state: dict[str, Any]) -> None:
+        self.optimizer.load_state_dict(state["optimizer"])
+        if state["precision"] == self.hardware.precision:
+            self.scaler.load_state_dict(state["scaler"])
+
 
 def save(run: runs.Run, model: nn.Module, description: dict[str, Any], **extra: Any) -> None:
     """A checkpoint is tensors and plain values: what the model is, and its weights."""
@@ -198,8 +207,7 @@ def train(
             if not run:
                 continue
             if (start := time.perf_counter()) >= next_save:  # after every epoch, unless that takes over 5% of the time
-                state = {"optimizer": stepper.optimizer.state_dict(), "scaler": stepper.scaler.state_dict()}
-                state |= {"log": log, "seconds": run.seconds, "precision": hardware.precision}
+                state = {"log": log, "seconds": run.seconds, **stepper.state()}
                 save(run, model, description or {}, training=state)
                 next_save = start + 20 * (time.perf_counter() - start)
             run.write_log(log)
@@ -220,9 +228,7 @@ def resume(run: runs.Run, model: nn.Module, stepper: Stepper) -> list[dict[str, 
     if "training" not in checkpoint:  # training had ended; only the result is missing
         return run.read_log()
     state = checkpoint["training"]
-    stepper.optimizer.load_state_dict(state["optimizer"])
-    if state["precision"] == stepper.hardware.precision:
-        stepper.scaler.load_state_dict(state["scaler"])
+    stepper.restore(state)
     run.started -= state["seconds"]
     print(f"{run.folder}: resuming after epoch {len(state['log'])}")
     return state["log"]

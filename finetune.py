@@ -66,7 +66,10 @@ def default_recipe(args: argparse.Namespace, start: stage.Start, scanned: bool) 
         values |= {"epochs": 200, "smoothing": 0.3}
     if protocol != "full":
         values["lr"] = 1e-3
-    return Recipe(**values | SCHEDULES[args.preset] | ({"votes": 0} if scanned else {}))
+    values |= SCHEDULES[args.preset]
+    if scanned:  # the papers vote on ModelNet40 only
+        values["votes"] = 0
+    return Recipe(**values)
 
 
 def regressor_depth(start: stage.Start) -> int:

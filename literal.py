@@ -111,7 +111,8 @@ def folding(fold: Any, features: Tensor) -> Tensor:
 def dae_transformer(model: Any, clean: Tensor, deformed: Tensor, split: Any, embed_all: bool = True) -> Tensor:
     groups, (visible, masked) = model.encoder.group(clean), split
     centers, patches = groups.cut(clean)
-    tokens = visible_tokens(model.encoder, *groups.cut(deformed), visible, embed_all)
+    moved_centers, moved_patches = groups.cut(deformed)
+    tokens = visible_tokens(model.encoder, moved_centers, moved_patches, visible, embed_all)
     x = torch.cat([tokens, model.mask_token.expand(*masked.shape, -1)], 1)
     position = model.position(fps_knn.gather(centers, torch.cat([visible, masked], 1)))
     decoded = model.norm(stack(model.decoder, x, position)[:, -masked.shape[1] :])
@@ -177,7 +178,8 @@ def rae(model: Any, points: Tensor, targets: point_rae.Tokenize, split: Any, emb
             average.copy_(model.config.momentum * average + (1 - model.config.momentum) * current)
     predicted = model.head(model.norm(stack(model.decoder, regressed, unseen)))
     target = fps_knn.gather(targets(centers, patches), masked)
-    return sum((1 - F.cosine_similarity(*pair, dim=-1)).mean() for pair in ((predicted, target), (regressed, aligned)))  # type: ignore[return-value]
+    cosines = F.cosine_similarity(predicted, target, dim=-1) + F.cosine_similarity(regressed, aligned, dim=-1)
+    return 2 - cosines.mean()
 
 
 def rae_classifier(model: Any, points: Tensor) -> Tensor:

@@ -90,7 +90,7 @@ def mlp(*widths: int, activation: Callable[[], nn.Module] = nn.ReLU, norm: bool 
     layers: list[nn.Module] = []
     for inputs, outputs in itertools.pairwise(widths[:-1]):
         layers += [nn.Linear(inputs, outputs), *([BatchNorm(outputs)] if norm else []), activation()]
-    return nn.Sequential(*layers, nn.Linear(*widths[-2:]))
+    return nn.Sequential(*layers, nn.Linear(widths[-2], widths[-1]))
 
 
 def normed_mlp(*widths: int, bias: bool = False) -> nn.Sequential:

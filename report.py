@@ -95,7 +95,7 @@ def summary(results: list[Result], metric: str) -> str:
     if len(values) > 1:
         return f"{mean} ± {statistics.stdev(values):.{digits}f} ({len(values)})"
     folds = metric.startswith("few_shot") and metric.endswith("/accuracy")
-    return f"{mean} ± {value(*by_seed.values(), metric.replace('accuracy', 'std')):.1f}" if folds else mean
+    return f"{mean} ± {value(results[-1], metric.replace('accuracy', 'std')):.1f}" if folds else mean
 
 
 # Every run

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import pretrain
 
@@ -41,7 +41,7 @@ def as_dict(flags: str) -> dict[str, str]:
     return {name.replace("-", "_"): value or "True" for name, _, value in pairs}
 
 
-Row = tuple[str, Cell, *tuple[float | None, ...]]
+Row = tuple[Any, ...]  # its label, its Cell, and the paper's figure in each column
 
 
 @dataclass(frozen=True)

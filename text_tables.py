@@ -5,17 +5,20 @@ NumPy parses the numbers. This file decides where they start, how they are writt
 
 from __future__ import annotations
 
+import csv
 import io
-import itertools
 import re
+from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 
-NUMBER = re.compile(r"[-+]?((\d+[.,]?\d*|[.,]\d+)(e[-+]?\d+)?|nan|inf(inity)?)", re.IGNORECASE)
+NUMBER = re.compile(r"[-+]?((\d[\d.,]*|[.,]\d+)(e[-+]?\d+)?|nan|inf(inity)?)", re.IGNORECASE | re.ASCII)
 AXIS = re.compile(r"(?:(?:pos|position|point|points|coord|coordinate|vertex|p)[\W_]*)?([xyz])(?:[\W_].*)?")
 SURVEY_AXES = {"easting": "x", "east": "x", "northing": "y", "north": "y", "elevation": "z", "height": "z"}
 SEPARATORS = (";", "\t", "|", ",", None)  # None: runs of blanks
+COMMENTS = ("#", "//", "%")
 HEAD = 200  # lines in which the numbers must start
 
 
@@ -23,9 +26,13 @@ def cells(line: str, separator: str | None) -> list[str]:
     return [cell.strip() for cell in line.split(separator)]
 
 
+def count_numbers(row: list[str]) -> int:
+    return sum(bool(NUMBER.fullmatch(cell)) for cell in row)
+
+
 def is_data(row: list[str], separator: str | None) -> bool:
     """At least three numbers. Between blanks there may be one other word, as in `v 1 2 3`; a title has more."""
-    numbers = sum(bool(NUMBER.fullmatch(cell)) for cell in row)
+    numbers = count_numbers(row)
     split_decimals = separator == "," and any(re.fullmatch(r"[-+\d]+\s+[-+\d]+", cell) for cell in row)
     return numbers >= 3 and not split_decimals and (separator is not None or len(row) - numbers <= 1)
 
@@ -65,60 +72,65 @@ def unnamed_columns(table: np.ndarray) -> list[int]:
 
 def find_start(head: list[str]) -> tuple[int, str | None]:
     """The first line of numbers, and its separator. Whatever stands above a header is a title, numbers or not."""
-    headers = [i for i, line in enumerate(head) if {*"xyz"} <= {*map(axis_of, re.split(r"[\s,;|]+", line))}]
-    titles = headers[0] if headers and headers[0] < 10 and not head[headers[0]].startswith("#") else 0
-    for i, line in enumerate(head[titles:], titles):
+    headers = [i for i, line in enumerate(head[:10]) if {*"xyz"} <= {*map(axis_of, re.split(r"[\s,;|]+", line))}]
+    lines = [(i, line) for i, line in enumerate(head) if not line.lstrip().startswith(COMMENTS)]
+    lines = [(i, line) for i, line in lines if i >= min(headers, default=0)]
+    for i, line in lines:
         for separator in SEPARATORS:
-            if is_data(cells(line, separator), separator) and not line.lstrip().startswith(("#", "//", "%")):
-                return i, separator
+            if not is_data(row := cells(line, separator), separator):
+                continue
+            numbered = [cell for cell in row if cell] == [str(j) for j in range(sum(map(bool, row)))]
+            if numbered and not headers and re.search(r"\.\d", "".join(head[i:])):
+                break  # 0,1,2 above decimals: the names that pandas gives to columns
+            above = [(j, cells(text, separator)) for j, text in lines if j < i and separator and j not in headers]
+            damaged = [j for j, other in above if len(other) == len(row) and count_numbers(other) == 2]
+            return min([i, *damaged]), separator  # a damaged first row is an error, not a title
     raise ValueError(f"has no row of three or more numbers in its first {HEAD} lines")
 
 
 def read(path: Path) -> np.ndarray:
     text = path.read_text("utf-8-sig", errors="replace").replace("\u2212", "-")
-    text = re.sub(r'"([-+]?\d+),(\d+(?:[eE][-+]?\d+)?)"', r"\1.\2", text).replace('"', "") if '"' in text else text
-    head = [line.rstrip("\n") for line in itertools.islice(io.StringIO(text[: 2**20]), HEAD)]
-    if any("\0" in line for line in head):
+    if "\0" in text[: 2**16]:
         raise ValueError("is not UTF-8 text (it may be UTF-16, or binary); save it as UTF-8")
+    if re.search(r'(^|,)"[-+]?\d+,\d[^"]*"', text[: 2**16], re.MULTILINE):  # commas inside quoted numbers
+        text = "\n".join(";".join(row) for row in csv.reader(io.StringIO(text)))
+    text = text.replace('"', "")
+    head = text[: 2**20].split("\n")[:HEAD]
     start, separator = find_start(head)
-    first = cells(head[start], separator)
+    first = next(row for line in head[start:] if is_data(row := cells(line, separator), separator))
     named = named_columns(head[:start], separator, len(first))
     columns = named or [i for i, cell in enumerate(first) if NUMBER.fullmatch(cell)][:4]
-    # 1,5,2,25,0,75 is three numbers with decimal commas, or six. A leading zero or -0 settles it.
-    rows = "\n".join(head[start:])
-    split = len(first) >= 6 and "." not in rows and re.search(r"(,0\d|(?<!\d)-0,)", rows)
-    if separator == "," and split:
-        raise ValueError("commas seem to mark both its decimals and its columns; save it with another separator")
 
-    body = text.split("\n", start)[-1]
-    del text
-    if separator != ",":
-        if re.search(r"\d\.\d+,\d|\d,\d+\.\d", body[: 2**16]):
-            raise ValueError("its numbers have thousands separators; save them without")
-        body = body.replace(",", ".")
-    table = parse(body, separator, columns, start)
+    text = text.split("\n", start)[-1]
+    sample = text[: 2**16]
+    if separator != "," and re.search(r"\d,\d", sample):
+        if re.search(r"(?<![\d.])\d+\.\d+(?![\d.])", sample):
+            raise ValueError("its numbers hold both commas and points; save them without thousands separators")
+        text = text.replace(",", ".")
+    # 1,5,2,25,0,75 is three numbers with decimal commas, or six. A leading zero or a -0 settles it.
+    elif separator == "," and len(first) >= 6 and "." not in sample and re.search(r",0\d|(?<!\d)-0,", sample):
+        raise ValueError("commas seem to mark both its decimals and its columns; save it with another separator")
+    table = parse(text, separator, columns, start)
     counts = [int(match[1]) for line in head[:start] if (match := re.fullmatch(r"\s*(\d+)[\s,;]*", line))]
-    if counts and len(table) < counts[-1] and path.suffix.lower() != ".csv":
+    if counts and len(table) < counts[-1]:
         raise ValueError(f"is cut off: it has {len(table)} of the {counts[-1]} points that its count line promises")
     return table if named else table[:, unnamed_columns(table)]
 
 
-def parse(body: str, separator: str | None, columns: list[int], skipped: int) -> np.ndarray:
-    def load(lines: object, **options: object) -> np.ndarray:
-        return np.loadtxt(lines, delimiter=separator, usecols=columns, ndmin=2, **options)  # type: ignore[call-overload]
+def usable_lines(text: str, separator: str | None, columns: list[int], skipped: int) -> Iterator[str]:
+    """Leave out comments, empty rows and a depth camera's empty cells. Name any other line that is not numbers."""
+    for number, line in enumerate(io.StringIO(text), skipped + 1):
+        row = cells(line.partition("#")[0], separator)
+        wanted = [row[i] if i < len(row) else "" for i in columns]
+        if count_numbers(wanted) == len(wanted):
+            yield line
+        elif any(wanted[-3:]) and not line.lstrip().startswith(COMMENTS):
+            raise ValueError(f"line {number} is cut off or not numbers: {line.strip()[:60]!r}")
 
+
+def parse(text: str, separator: str | None, columns: list[int], skipped: int) -> np.ndarray:
+    load = partial(np.loadtxt, delimiter=separator, usecols=columns, ndmin=2)
     try:
-        return load(io.BytesIO(body.encode()), encoding="utf-8")
-    except ValueError:
-        pass  # not clean, so go line by line: empty rows, a depth camera's empty cells, a second scan's count
-
-    def usable() -> object:
-        for number, line in enumerate(body.split("\n"), skipped + 1):
-            row = cells(line.partition("#")[0], separator)
-            wanted = [row[i] if i < len(row) else None for i in columns]
-            if all(cell is not None and NUMBER.fullmatch(cell) for cell in wanted):
-                yield line
-            elif not (all(cell in ("", None) for cell in wanted[-3:]) or line.lstrip().startswith(("//", "%"))):
-                raise ValueError(f"line {number} is cut off or not numbers: {line.strip()[:60]!r}")
-
-    return load(list(usable()))  # type: ignore[call-overload]
+        return load(io.BytesIO(text.encode()), encoding="utf-8")
+    except ValueError:  # not clean, so look at each line
+        return load(usable_lines(text, separator, columns, skipped))

@@ -113,7 +113,7 @@ def ramp(x: float) -> float:
 
 
 def schedules(progress: float) -> tuple[float, float]:
-    """Gumbel temperature and share of the KL weight. ACT ramps them over 100,000 of its 196,500 steps, KL 10,000 steps late."""
+    """Gumbel temperature and share of the KL weight. ACT ramps both over 100,000 of 196,500 steps, KL 10,000 late."""
     return 1 - 0.9375 * ramp(1.965 * progress), ramp(1.965 * progress - 0.1)
 
 

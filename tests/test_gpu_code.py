@@ -25,7 +25,8 @@ KERNEL_CHECK = """
 import sys, torch, fps_knn
 torch.manual_seed(0)
 lattice = torch.randint(3, (2, 70, 3)).float()  # ties and repeats
-for points in torch.randn(2, 1, 3), torch.randn(3, 37, 3), torch.randn(2, 200, 3) + 1e4, lattice, 1e-9 * torch.randn(1, 64, 3):
+far, tiny = torch.randn(2, 200, 3) + 1e4, 1e-9 * torch.randn(1, 64, 3)
+for points in torch.randn(2, 1, 3), torch.randn(3, 37, 3), lattice, far, tiny:
     query = points.flip(0)[:, :150] * 1.0001 if points is not lattice else lattice[:, :9] + 0.5
     on = lambda x: x.to(sys.argv[1])
     assert torch.equal(fps_knn.fps_triton(on(points), 30).cpu(), fps_knn.fps(points, 30))

@@ -37,6 +37,7 @@ TEXTS = {
     "a row number": table(" ", before="{i}"),
     "a point name": table(",", before="P{i}"),
     "pandas": "," + table(",", before="{i}", header="x y z"),
+    "pandas without names": "," + table(",", before="{i}", header="0 1 2"),
     "named, in another order": table(
         ";", before="7 0.5", header="id nx Z(m) Y(m) X(m)", rows=[row[::-1] for row in ROWS]
     ),
@@ -68,6 +69,8 @@ def test_text_as_people_save_it(tmp_path, name):
         (b"50\n" + table(" ").encode(), "40 of the 50"),
         (table(",").replace(".", ",").encode(), "decimals and its columns"),
         (b"1.234,5;2,0;3,0\n" * 4, "thousands"),
+        (b'"1,234.5",2.0,3.0\n' * 4, "thousands"),
+        (b"n/a,2.0,3.0\n" + table(",").encode(), "line 1 is cut off or not numbers"),
         (table(" ", before="{i}0").encode(), "row number"),
         (b"1 2 3\n" * 9, "one place"),
         (b"nan nan nan\n" * 9, "0 finite"),
@@ -93,8 +96,9 @@ def test_arrays_and_scans(tmp_path):
         trimesh.PointCloud(CLOUD).export(tmp_path / f"{encoding}.ply", encoding=encoding)
     (tmp_path / "a.obj").write_text(table(" ", before="v"))
     pypcd4.PointCloud.from_xyz_points(np.r_[CLOUD, [[np.nan] * 3]]).save(tmp_path / "a.pcd")
-    survey = laspy.create()
-    survey.header.scales, survey.header.offsets = [1e-3] * 3, [6e5, 5e6, 0]
+    header = laspy.LasHeader()
+    header.scales, header.offsets = [1e-3] * 3, [6e5, 5e6, 0]
+    survey = laspy.LasData(header)
     survey.xyz = CLOUD + survey.header.offsets
     for suffix in "las", "laz":
         survey.write(tmp_path / f"a.{suffix}")
