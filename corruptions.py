@@ -291,7 +291,16 @@ AUGMENTATIONS: dict[str, Callable[[Random], Tensor]] = {
     "rotate_y": lambda rng: _about(1, 2 * math.pi * rng.uniform()),
     "rotate_z": lambda rng: rotate_z(rng, 1),
     "rotate": rotate,
+    # Part segmentation's pair
+    "zoom": lambda rng: _homogeneous(rng.uniform(1, low=0.8, high=1.25).expand(-1, 3).diag_embed()),
+    "nudge": lambda rng: translate(rng, 0.1),
 }
+
+
+def normalize(points: Tensor) -> Tensor:
+    """Centre each cloud and scale it to the unit sphere."""
+    points = points - points.mean(1, keepdim=True)
+    return points / points.norm(dim=-1, keepdim=True).amax(1, keepdim=True)
 
 
 def parse_augmentation(name: str) -> list[str]:

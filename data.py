@@ -19,9 +19,10 @@ import fps_knn
 import layouts
 import readers
 import runs
+import sources
 import synthetic
 
-PARSER_VERSION = 1  # part of every cache key; raise it when the same files would give other arrays
+PARSER_VERSION = 2  # part of every cache key; raise it when the same files would give other arrays
 
 
 @dataclass(frozen=True)
@@ -33,6 +34,9 @@ class Dataset:
     train_size: int
     fingerprint: str  # of the contents
     normalized: bool = True
+    sizes: Tensor | None = None  # (clouds,): points before a smaller cloud starts to repeat them
+    parts: Tensor | None = None  # (clouds, n): each point's part label, as in the files
+    boxes: Tensor | None = None  # (clouds, most, 7): centre, size and class, which is -1 in padding
 
     @property
     def train(self) -> slice:
@@ -48,12 +52,13 @@ class Dataset:
 
     def describe(self) -> dict[str, Any]:
         official = (self.train_size, self.test_size) in layouts.OFFICIAL_SIZES.get(self.name, [])
+        official |= self.name == "scannet_frames" and self.train_size > 18_000  # the count varies with the extractor
         sizes = {"train": self.train_size, "test": self.test_size}
         return {"name": self.name, "fingerprint": self.fingerprint, **sizes, "official": official}
 
     def subset(self, train: Tensor, test: Tensor, tag: str) -> Dataset:
         index = torch.cat([train, test])
-        changes: dict[str, Any] = {"points": self.points[index], "labels": self.labels[index]}
+        changes: dict[str, Any] = {name: x[index] for name, x in vars(self).items() if isinstance(x, Tensor)}
         return replace(self, **changes, train_size=len(train), fingerprint=digest(self.fingerprint, tag))
 
     def holdout(self) -> Dataset:
@@ -118,26 +123,30 @@ def listing(problems: list[str]) -> str:
     return problems[0] if len(problems) == 1 else "\n  ".join([f"{len(problems)} files cannot be used:", *problems])
 
 
-def read_all(parts: list[layouts.Part], normalize: bool, classes: int = 0) -> Iterator[tuple[np.ndarray, int, str]]:
-    """Every part's prepared clouds with label and split. At the end, all bad files are named in one error."""
+def read_all(parts: list[sources.Part], prepare: Callable[[np.ndarray, Any], Any]) -> Iterator[Any]:
+    """`prepare(cloud, label)` and the split of every sample. At the end, all bad files are named in one error."""
     problems = []
     for part in tqdm(parts, "reading", unit="file", leave=False, disable=None, delay=1):
         try:
             for cloud, label in part.read(part.path):
-                if classes and not 0 <= label < classes:
-                    raise ValueError(f"label {label} is not one of the {classes} classes")
-                yield readers.prepare(cloud, normalize), label, part.split
+                yield prepare(cloud, label), part.split
         except Exception as error:  # each format's library has its own exception types
             problems.append(f"{part.path}: {getattr(error, 'strerror', None) or error}")
     if problems:
         raise ValueError(listing(list(dict.fromkeys(problems))))
 
 
-def parse(source: layouts.Source, file: IO[bytes]) -> dict[str, Any]:
+def parse(source: sources.Source, file: IO[bytes]) -> dict[str, Any]:
     """Stream a source's clouds to `file`, training split first. Smaller clouds repeat their points."""
+
+    def prepare(cloud: np.ndarray, label: Any) -> tuple[np.ndarray, Any]:
+        if source.classes and isinstance(label, int) and not 0 <= label < len(source.classes):
+            raise ValueError(f"label {label} is not one of the {len(source.classes)} classes")
+        return readers.prepare(cloud, source.normalized, source.most_points, source.channels), label
+
     parts = sorted(source.parts, key=lambda part: part.split != "train")
     sizes, labels, train_size, content = [], [], 0, hashlib.sha256()
-    for cloud, label, split in read_all(parts, source.normalized, len(source.classes)):
+    for (cloud, label), split in read_all(parts, prepare):
         file.write(cloud.tobytes())
         content.update(cloud.tobytes())
         sizes.append(len(cloud))
@@ -145,33 +154,49 @@ def parse(source: layouts.Source, file: IO[bytes]) -> dict[str, Any]:
         train_size += split == "train"
     if not train_size:
         raise ValueError(f"{source.root}: has no training clouds")
-    n = max(sizes)
+    n, c = max(sizes), source.channels
     if min(sizes) < n:  # spread out in place, from the back
-        file.truncate(len(sizes) * n * 12)
-        rows, end = np.memmap(file.name, np.float32, "r+").reshape(-1, 3), sum(sizes)
+        file.truncate(len(sizes) * n * c * 4)
+        rows, end = np.memmap(file.name, np.float32, "r+").reshape(-1, c), sum(sizes)
         for i, size in reversed(list(enumerate(sizes))):
-            rows[i * n : (i + 1) * n] = np.resize(rows[end - size : end], (n, 3))
+            rows[i * n : (i + 1) * n] = np.resize(rows[end - size : end], (n, c))
             end -= size
     fingerprint = digest(content.hexdigest(), sizes, labels, train_size, source.classes)
-    return {"shape": [len(sizes), n, 3], "labels": labels, "train_size": train_size, "fingerprint": fingerprint}
+    facts = {"sizes": sizes, "labels": labels, "train_size": train_size, "fingerprint": fingerprint}
+    return {"shape": [len(sizes), n, c], **facts}
 
 
-def from_source(source: layouts.Source, up_axis: str = "auto") -> Dataset:
+def from_source(source: sources.Source, up_axis: str = "auto") -> Dataset:
     files = [part.path for part in source.parts] + source.lists
     key = digest(source.root, source.name, up_axis)
-    points, facts = cached(key, signature(files), lambda file: parse(source, file))
-    labels, size = torch.tensor(facts["labels"]), facts["train_size"]
-    return Dataset(source.name, source.classes, points, labels, size, facts["fingerprint"], source.normalized)
+    array, facts = cached(key, signature(files, source.classes), lambda file: parse(source, file))
+    return assemble(source, array, facts)
 
 
-def load(root: Path | None, variant: str | None = None, up_axis: str = "auto") -> Dataset:
-    """The data set in a folder, or with None the built-in shapes."""
+def assemble(source: sources.Source, array: Tensor, facts: dict[str, Any]) -> Dataset:
+    labels, extras = facts["labels"], {"sizes": torch.tensor(facts["sizes"])}
+    if source.channels == 4:
+        extras["parts"] = array[..., 3]
+    if isinstance(labels[0], list):
+        most = max(1, *map(len, labels))
+        extras["boxes"] = torch.tensor([boxes + [[0, 0, 0, 1, 1, 1, -1]] * (most - len(boxes)) for boxes in labels]).float()
+        labels = [sources.UNLABELLED] * len(labels)
+    named = source.name, source.classes, array[..., :3], torch.tensor(labels)
+    return Dataset(*named, facts["train_size"], facts["fingerprint"], source.normalized, **extras)
+
+
+def load(root: Path | None, variant: str | None = None, up_axis: str = "auto", scenes: bool = False) -> Dataset:
+    """The data set in a folder; or with None the built-in shapes, or the built-in rooms if `scenes`."""
     if root is not None:
-        return from_source(layouts.recognise(Path(root), variant, up_axis), up_axis)
-    clouds, labels, size = synthetic.shapes()
-    points = torch.from_numpy(np.stack([readers.prepare(cloud) for cloud in clouds]))
-    fingerprint = digest(synthetic.VERSION, labels, size)
-    return Dataset("built-in shapes", list(synthetic.SHAPES), points, torch.tensor(labels), size, fingerprint)
+        return from_source(layouts.recognise(Path(root), variant, up_axis, scenes), up_axis)
+    clouds, labels, size = synthetic.rooms() if scenes else synthetic.shapes()
+    source = sources.Source("built-in shapes", Path(), list(synthetic.SHAPES), [], channels=4)
+    if scenes:
+        source = sources.Source("built-in rooms", Path(), list(synthetic.FURNITURE), [], normalized=False)
+    array = np.stack([readers.prepare(cloud, source.normalized, channels=source.channels) for cloud in clouds])
+    facts = {"sizes": [array.shape[1]] * len(array), "labels": labels, "train_size": size}
+    fingerprint = digest(synthetic.VERSION, source.name, array.shape, size)
+    return assemble(source, torch.from_numpy(array), facts | {"fingerprint": fingerprint})
 
 
 # Point counts

@@ -47,7 +47,7 @@ SIZES: dict[str, dict[str, Any]] = {
 def main(argv: cli.Argv = None) -> None:
     args = cli.stage_parser(__doc__, Recipe(), tokenizer.Config()).parse_args(argv)
     student = presets.encoder(args.preset, "transformer", "rae")
-    sizes = tokenizer.Config(student.points, neighbours=student.neighbours, stride=student.stride, **SIZES[args.preset])
+    sizes = tokenizer.Config(student.points, neighbours=student.neighbours, stride=int(student.stride), **SIZES[args.preset])
     (recipe, sizes), changes = cli.override(args, "here", Recipe(**SCHEDULES[args.preset]), sizes)
     hardware = engine.Hardware(args.device, args.precision)
     dataset = stage.load_data(args)
@@ -67,7 +67,7 @@ def main(argv: cli.Argv = None) -> None:
 
         description = {"tokenizer": asdict(model.config), "settings": run.settings}
         log = engine.train(model, losses, len(clouds), recipe, hardware, args.seed, run, description)
-        run.finish({name: value for name, value in log[-1].items() if name != "epoch"}, hardware.describe())
+        run.finish(engine.final_metrics(log), hardware.describe())
 
 
 if __name__ == "__main__":

@@ -10,7 +10,7 @@ import time
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import torch
 from torch import Tensor, nn
@@ -31,7 +31,8 @@ class Schedule:
     weight_decay: Annotated[float, "AdamW's weight decay"] = 0.05
     warmup: float = 1 / 30  # share of training: 10 epochs of 300
     clip: float = 0  # largest gradient norm; 0 for none
-    decay_tokens: bool = False
+    decay: Literal["matrices", "matrices and tokens", "everything"] = "matrices"
+    evaluate_every: int = 1  # epochs; the last is always evaluated
 
     def __post_init__(self) -> None:
         if self.epochs < 1 or self.batch_size < 2:
@@ -103,7 +104,8 @@ class Stepper:
         groups: dict[bool, list[nn.Parameter]] = defaultdict(list)
         for name, parameter in model.named_parameters():
             if parameter.requires_grad:
-                groups[parameter.ndim > 1 and (schedule.decay_tokens or "token" not in name)].append(parameter)
+                matrix = parameter.ndim > 1 and ("token" not in name or schedule.decay != "matrices")
+                groups[matrix or schedule.decay == "everything"].append(parameter)
         self.parameters = [parameter for group in groups.values() for parameter in group]
         decays = [{"params": group, "weight_decay": schedule.weight_decay * on} for on, group in groups.items()]
         self.optimizer = torch.optim.AdamW(decays, schedule.lr, fused=True)
@@ -180,9 +182,9 @@ def train(
     seed: int,
     run: runs.Run | None = None,
     description: dict[str, Any] | None = None,
-    evaluate: Callable[[int], dict[str, float]] | None = None,
+    evaluate: Callable[[bool], dict[str, Any]] | None = None,
 ) -> list[dict[str, Any]]:
-    """Train on `size` samples and return the log, a line per epoch. `evaluate(epoch)` adds to each line.
+    """Train on `size` samples and return the log, a line per epoch. `evaluate(is_last)` adds to a line.
 
     With a `run`, training resumes from its checkpoint and leaves one. Every epoch reseeds torch, so a resumed
     run draws the same numbers as an unbroken one.
@@ -203,7 +205,9 @@ def train(
             batches = torch.randperm(size)[: steps * batch_size].view(steps, -1).to(hardware.device)
             line = {"epoch": epoch + 1, **train_epoch(model, losses, batches, epoch, stepper, bar)}
             model.eval()
-            log.append(line | (evaluate(epoch + 1) if evaluate else {}))
+            if evaluate and ((last := epoch + 1 == schedule.epochs) or (epoch + 1) % schedule.evaluate_every == 0):
+                line |= evaluate(last)
+            log.append(line)
             if not run:
                 continue
             if (start := time.perf_counter()) >= next_save:  # after every epoch, unless that takes over 5% of the time
@@ -213,12 +217,18 @@ def train(
             run.write_log(log)
             if bar.disable:  # no terminal: a line per epoch takes the bar's place
                 left = run.seconds / len(log) * (schedule.epochs - len(log))
-                figures = ", ".join(f"{name} {value:.4g}" for name, value in log[-1].items())
+                figures = ", ".join(f"{name} {value:.4g}" for name, value in line.items() if not isinstance(value, dict))
                 print(f"{figures}; {tqdm.format_interval(left)} left", flush=True)
     if run:
         run.write_log(log)
         save(run, model, description or {})
     return log
+
+
+def final_metrics(log: list[dict[str, Any]], headline: str | None = None) -> dict[str, Any]:
+    """The last epoch's figures, and the headline metric at its best epoch, which is what the papers report."""
+    best = {f"best_epoch_{headline}": max(line.get(headline, 0) for line in log)} if headline else {}
+    return {name: value for name, value in log[-1].items() if name != "epoch"} | best
 
 
 def resume(run: runs.Run, model: nn.Module, stepper: Stepper) -> list[dict[str, Any]]:

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import argparse
 from collections.abc import Callable
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from typing import Annotated, Any, Literal
 
 from torch import Tensor
@@ -19,7 +19,7 @@ import data
 import engine
 import layouts
 import models
-import pretrain
+import presets
 import runs
 import stage
 
@@ -38,7 +38,6 @@ class Recipe(engine.Schedule):
     rsmix: Annotated[bool, "mix clouds by RSMix; on for Point-RAE on ScanObjectNN"] = False
     smoothing: Annotated[float, "share of the label given to other classes"] = 0.0
     votes: Annotated[int, "augmented passes averaged for the voting figure; 0 for none"] = 10
-    evaluate_every: int = 1  # epochs; the last is always evaluated
 
 
 SCHEDULES: dict[str, dict[str, Any]] = {
@@ -51,10 +50,10 @@ SCHEDULES: dict[str, dict[str, Any]] = {
 def default_recipe(args: argparse.Namespace, start: stage.Start, scanned: bool) -> Recipe:
     """Each paper's recipe for this encoder and protocol, on ScanObjectNN (`scanned`) or on clean shapes."""
     protocol, transformer = args.protocol or "full", start.config.encoder == "transformer"
-    values: dict[str, Any] = {"protocol": protocol, "readout": "pooled", "decay_tokens": start.recipe == "rae"}
+    values: dict[str, Any] = {"protocol": protocol, "readout": "pooled", **presets.decay(start.recipe)}
     if start.recipe == "rae":
         if transformer:
-            trained = start.checkpoint is None or regressor_depth(start) > 0
+            trained = start.checkpoint is None or start.regressor_depth > 0
             values["readout"] = {"full": "b", "linear": "c", "mlp3": "d"}[protocol] if trained else "a"
         if scanned:
             values |= {"augment": "rotate_y", "rsmix": True}
@@ -72,18 +71,13 @@ def default_recipe(args: argparse.Namespace, start: stage.Start, scanned: bool) 
     return Recipe(**values)
 
 
-def regressor_depth(start: stage.Start) -> int:
-    weights = start.checkpoint["weights"] if start.checkpoint else {}
-    return len({name.split(".")[2] for name in weights if name.startswith("regressor.layers.")})
-
-
 def check(recipe: Recipe, start: stage.Start) -> None:
     corruptions.parse_augmentation(recipe.augment)
     if recipe.smoothing >= 1:
         raise ValueError("--smoothing must be below 1")
     if recipe.readout != "pooled" and start.config.encoder != "transformer":
         raise ValueError(f"--readout {recipe.readout} reads the tokens of transformer, not of {start.config.encoder}")
-    if recipe.readout in classifier.REGRESSOR_READOUTS and start.checkpoint and not regressor_depth(start):
+    if recipe.readout in classifier.REGRESSOR_READOUTS and start.checkpoint and not start.regressor_depth:
         raise ValueError(f"--readout {recipe.readout} reads a regressor, and the checkpoint has none; use --readout a")
 
 
@@ -92,12 +86,11 @@ def build(start: stage.Start, sizes: models.EncoderConfig, recipe: Recipe, class
     head = classifier.DAE_HEADS.get(sizes.encoder, {}) if start.recipe == "dae" else {}
     if recipe.protocol == "linear":
         head = {"hidden": (), "dropout": ()}
-    depth = regressor_depth(start) or pretrain.RAE_SIZES[preset].get("regressor_depth", 4)
+    depth = start.regressor_depth or presets.REGRESSOR_DEPTHS[preset]
     config = classifier.Config(classes, recipe.readout, regressor_depth=depth, frozen=recipe.protocol != "full", **head)
     sizes = replace(sizes, class_token=sizes.class_token or recipe.readout == "class")
     model = classifier.Classifier(start.encoder(sizes), config)
-    if model.regressor and start.checkpoint:
-        model.regressor.load_state_dict(models.weights_under("regressor.", start.checkpoint["weights"]))
+    start.load_regressor(model.regressor)
     return model
 
 
@@ -141,16 +134,14 @@ def fit(
             loss = loss.lerp(classifier.cross_entropy(logits, label[partner], recipe.smoothing), share)
         return {"loss": loss.mean()}
 
-    def evaluate(epoch: int) -> dict[str, float]:
-        if not (last := epoch == recipe.epochs) and epoch % recipe.evaluate_every:
-            return {}
+    def evaluate(last: bool) -> dict[str, float]:
         return {"accuracy": accuracy(hardware.infer(model, test, recipe.batch_size, exact=last), truth)}
 
     def vote(points: Tensor) -> Tensor:
         return model(corruptions.augment(corruptions.resample(points, count), recipe.augment))
 
     log = engine.train(model, losses, len(train), recipe, hardware, seed, run, description, evaluate)
-    metrics = {"accuracy": log[-1]["accuracy"], "best_epoch_accuracy": max(line.get("accuracy", 0) for line in log)}
+    metrics = engine.final_metrics(log, "accuracy")
     if recipe.votes:
         engine.seed_all(seed, recipe.epochs)
         passes = [hardware.infer(vote, pool[dataset.test], recipe.batch_size, False) for _ in range(recipe.votes)]
@@ -188,9 +179,8 @@ def classify(
             return
         engine.seed_all(args.seed)
         model = build(start, sizes, recipe, len(dataset.classes), args.preset)
-        description = {"method": start.recipe, "encoder": asdict(model.encoder.config), "settings": run.settings}
-        description |= {"classifier": asdict(model.config), "classes": dataset.classes}
-        metrics = fit(model, dataset, recipe, hardware, args.seed, run, description | stage.preparation(args, dataset))
+        description = stage.describe(model, "classifier", args, dataset, run)
+        metrics = fit(model, dataset, recipe, hardware, args.seed, run, description)
         if measure:
             engine.seed_all(args.seed, recipe.epochs)
             metrics |= measure(model, test_clouds(dataset, sizes.points, hardware), hardware)

@@ -1,4 +1,4 @@
-"""The layers both papers share, their six encoders, and `load_encoder`.
+"""The layers both papers share, their encoders, and `load_encoder`.
 
 Copy this file with fps_knn.py. Every encoder maps clouds (b, n, 3) to one pooled feature (b, encoder.dim).
 Channels come last throughout, so a 1×1 convolution is a Linear. Shapes: b clouds, n points, m patches or tokens,
@@ -12,7 +12,7 @@ import pickle
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, cast
 
 import torch
 import torch.nn.functional as F
@@ -22,12 +22,12 @@ from torch import Tensor, nn
 import fps_knn
 
 FORMAT = 1  # of checkpoints
-EncoderName = Literal["transformer", "dgcnn", "pointnet", "pointnet2", "point_transformer", "hierarchical"]
+EncoderName = Literal["transformer", "dgcnn", "pointnet", "pointnet2", "point_transformer", "hierarchical", "pointnet_seg", "dgcnn_seg", "detr"]
 
 
 @dataclass(frozen=True)
 class EncoderConfig:
-    """An encoder's sizes. The defaults are the standard Transformer's; `PAPER_ENCODERS` has all six."""
+    """An encoder's sizes. The defaults are the standard Transformer's; `PAPER_ENCODERS` has them all."""
 
     encoder: Annotated[EncoderName, "architecture"] = "transformer"
     points: Annotated[int, "points per input cloud"] = 1024
@@ -35,10 +35,12 @@ class EncoderConfig:
     depth: Annotated[int, "Transformer blocks (per scale, if hierarchical)"] = 12
     heads: Annotated[int, "attention heads"] = 6
     neighbours: Annotated[int, "points per patch or neighbourhood"] = 32
-    stride: Annotated[int, "input points per patch centre"] = 16
+    stride: Annotated[float, "input points per patch centre"] = 16
     tnets: Annotated[bool, "give PointNet its two T-Nets"] = False
     embed_width: int = 128
     drop_path: float = 0.1
+    radius: float = 0.2  # of detr's ball query
+    dropout: float = 0.1  # in detr
     init: Literal["normal", "torch"] = "normal"  # the papers' N(0, 0.02²) suits their widths, not narrow models
     class_token: bool = False
     pooling: Literal["sum", "concat"] = "sum"  # Point-DAE's max + mean, or Point-RAE's [mean; max]
@@ -57,12 +59,15 @@ class EncoderConfig:
 
     @property
     def on_patches(self) -> bool:
-        return self.encoder in ("transformer", "hierarchical")
+        return self.encoder in ("transformer", "hierarchical", "detr")
+
+    def centers(self, points: int) -> int:
+        return max(int(points / self.stride), 1)
 
     @property
     def patches(self) -> int:
         """At the coarsest scale."""
-        return self.points // self.stride // (8 if self.encoder == "hierarchical" else 1)
+        return self.centers(self.points) // (8 if self.encoder == "hierarchical" else 1)
 
 
 PAPER_ENCODERS = {
@@ -72,6 +77,9 @@ PAPER_ENCODERS = {
     "pointnet2": EncoderConfig("pointnet2", width=64, neighbours=32, stride=2),
     "point_transformer": EncoderConfig("point_transformer", width=32, neighbours=16),
     "hierarchical": EncoderConfig("hierarchical", points=2048, width=96, depth=5, neighbours=16, stride=4),
+    "pointnet_seg": EncoderConfig("pointnet_seg", width=64),
+    "dgcnn_seg": EncoderConfig("dgcnn_seg", width=64, neighbours=20),
+    "detr": EncoderConfig("detr", points=20_000, width=256, depth=3, heads=4, neighbours=64, stride=20_000 / 2048),
 }
 
 
@@ -93,10 +101,13 @@ def mlp(*widths: int, activation: Callable[[], nn.Module] = nn.ReLU, norm: bool 
     return nn.Sequential(*layers, nn.Linear(widths[-2], widths[-1]))
 
 
-def normed_mlp(*widths: int, bias: bool = False) -> nn.Sequential:
-    """Linear, BatchNorm and ReLU on every layer, the last included."""
-    layers = ((nn.Linear(i, o, bias), BatchNorm(o), nn.ReLU()) for i, o in itertools.pairwise(widths))
-    return nn.Sequential(*itertools.chain(*layers))
+def normed_mlp(*widths: int, bias: bool = False, slope: float = 0, dropout: float = 0) -> nn.Sequential:
+    """Linear, BatchNorm and a (leaky) ReLU on every layer, the last included."""
+    layers = nn.Sequential()
+    for inputs, outputs in itertools.pairwise(widths):
+        layers.extend([nn.Linear(inputs, outputs, bias), BatchNorm(outputs), nn.LeakyReLU(slope) if slope else nn.ReLU()])
+        layers.extend([nn.Dropout(dropout)] if dropout else [])
+    return layers
 
 
 def on_concat(layers: nn.Sequential, *parts: Tensor) -> Tensor:
@@ -188,9 +199,9 @@ def drop_rates(last: float, depth: int) -> list[float]:
 
 
 class Attention(nn.Module):
-    def __init__(self, width: int, heads: int, qkv_bias: bool = False) -> None:
+    def __init__(self, width: int, heads: int, qkv_bias: bool = False, dropout: float = 0) -> None:
         super().__init__()
-        self.heads = heads
+        self.heads, self.dropout = heads, dropout
         self.qkv = nn.Linear(width, 3 * width, qkv_bias)
         self.proj = nn.Linear(width, width)
 
@@ -211,15 +222,16 @@ class Attention(nn.Module):
             v = torch.cat([self.project(prompts, 2).expand(len(v), -1, -1), v], 1)
         q, k, v = (rearrange(x, "b m (h c) -> b h m c", h=self.heads) for x in (q, k, v))
         mask = None if keep is None else rearrange(keep, "b m -> b 1 1 m")
-        return self.proj(rearrange(attend(q, k, v, mask), "b h m c -> b m (h c)"))
+        return self.proj(rearrange(attend(q, k, v, mask, self.dropout * self.training), "b h m c -> b m (h c)"))
 
 
-def attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Tensor:
+def attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, dropout: float = 0) -> Tensor:
     if not (q.is_cpu and q.dtype == torch.bfloat16):
-        return F.scaled_dot_product_attention(q, k, v, mask)
+        return F.scaled_dot_product_attention(q, k, v, mask, dropout)
     # On CPU, SDPA's bf16 backward takes several times as long as the equation.
     scores = (q * q.shape[-1] ** -0.5) @ k.mT
-    return (scores if mask is None else scores.masked_fill(~mask, -torch.inf)).softmax(-1) @ v
+    scores = scores if mask is None else scores.masked_fill(~mask, -torch.inf)
+    return F.dropout(scores.softmax(-1), dropout) @ v
 
 
 class Block(nn.Module):
@@ -372,7 +384,7 @@ class Transformer(Encoder):
         initialise(self, config.init)
 
     def group(self, points: Tensor) -> fps_knn.Groups:
-        return fps_knn.group(points, max(points.shape[1] // self.config.stride, 1), self.config.neighbours)
+        return fps_knn.group(points, self.config.centers(points.shape[1]), self.config.neighbours)
 
     def attend(self, centers: Tensor, tokens: Tensor) -> Tensor:
         """(b, m, c) embedded patches -> encoded tokens, behind the class token if there is one."""
@@ -408,7 +420,7 @@ class Hierarchical(Encoder):
         """At paper size: 512, 256 and 64 centres with 16, 8 and 8 members."""
         scales, k = [], self.config.neighbours
         for stride, members in (self.config.stride, k), (2, max(k // 2, 1)), (4, max(k // 2, 1)):
-            scales.append(fps_knn.group(points, max(points.shape[1] // stride, 1), members))
+            scales.append(fps_knn.group(points, max(int(points.shape[1] / stride), 1), members))
             points = fps_knn.gather(points, scales[-1].centers)
         return scales
 
@@ -529,7 +541,7 @@ class PointNet2(Encoder):
         self.whole = normed_mlp(3 + 4 * w, 4 * w, 8 * w, 16 * w)
 
     def forward(self, points: Tensor) -> Tensor:
-        count = self.config.points // self.config.stride
+        count = self.config.centers(self.config.points)
         points, features = self.coarse(*self.fine(points, None, count), count // 4)
         return max_pool(on_concat(self.whole, points, features))
 
@@ -574,6 +586,93 @@ class PointTransformer(Encoder):
         return x.mean(1)
 
 
+class PointNetSeg(Encoder):
+    """The PointNet that Point-DAE segments with: five layers, all of which its head reads."""
+
+    def __init__(self, config: EncoderConfig) -> None:
+        self.widths = [config.width * i for i in (1, 2, 2, 8, 32)]
+        super().__init__(config, self.widths[-1])
+        pairs = itertools.pairwise([3, *self.widths])
+        self.layers = nn.ModuleList(nn.Sequential(nn.Linear(i, o), BatchNorm(o)) for i, o in pairs)
+
+    def per_point(self, points: Tensor) -> tuple[Tensor, list[Tensor]]:
+        """The pooled feature, and each layer's (b, n, c)."""
+        stages: list[Tensor] = []
+        for layer in self.layers:
+            stages.append(layer(stages[-1].relu() if stages else points))
+        return max_pool(stages[-1]), stages
+
+    def forward(self, points: Tensor) -> Tensor:
+        return self.per_point(points)[0]
+
+
+class DGCNNSeg(Encoder):
+    """The DGCNN that Point-DAE segments with. Its first two stages have a second layer, which needs the edges."""
+
+    def __init__(self, config: EncoderConfig) -> None:
+        w = config.width
+        super().__init__(config, 16 * w)
+        self.widths = [w, w, w]
+        self.deep = nn.ModuleList(normed_mlp(2 * c, w, w, slope=0.2) for c in (3, w))
+        self.conv = EdgeConv(w, w)
+        self.join = normed_mlp(3 * w, self.dim, slope=0.2)
+
+    def per_point(self, points: Tensor) -> tuple[Tensor, list[Tensor]]:
+        x, stages = points, []
+        for layers in self.deep:
+            own = x[:, :, None]
+            neighbours = fps_knn.gather(x, fps_knn.knn(x, x, self.config.neighbours))
+            stages.append(x := max_pool(on_concat(cast(nn.Sequential, layers), own, neighbours - own)))
+        stages.append(self.conv(x, fps_knn.knn(x, x, self.config.neighbours)))
+        return max_pool(self.join(torch.cat(stages, -1))), stages
+
+    def forward(self, points: Tensor) -> Tensor:
+        return self.per_point(points)[0]
+
+
+class DetrLayer(nn.Module):
+    """3DETR's pre-norm layer: self-attention, in the decoder cross-attention, and a ReLU feed-forward."""
+
+    def __init__(self, width: int, heads: int, hidden: int, dropout: float, cross: bool = False) -> None:
+        super().__init__()
+        self.attns = nn.ModuleList(Attention(width, heads, True, dropout) for _ in range(1 + cross))
+        self.norms = nn.ModuleList(nn.LayerNorm(width) for _ in range(2 + cross))
+        self.mlp = mlp(width, hidden, width, activation=lambda: nn.Sequential(nn.ReLU(), nn.Dropout(dropout)))
+        self.drop = nn.Dropout(dropout)
+        initialise(self, "xavier")
+
+    def forward(self, x: Tensor, position: Tensor | None = None, memory: tuple[Tensor, Tensor] | None = None) -> Tensor:
+        """Positions join queries and keys, never values. `memory` is the cross-attention's keys and values."""
+        h = self.norms[0](x)
+        placed = h if position is None else h + position
+        x = x + self.drop(self.attns[0](placed, placed, h))
+        if memory:
+            x = x + self.drop(self.attns[1](self.norms[1](x) + position, *memory))
+        return x + self.drop(self.mlp(self.norms[-1](x)))
+
+
+class DetrEncoder(Encoder):
+    """3DETR's encoder: one set abstraction, then Transformer layers with no position embedding."""
+
+    def __init__(self, config: EncoderConfig) -> None:
+        w = config.width
+        super().__init__(config, w)
+        self.embed = normed_mlp(3, w // 4, w // 2, w)
+        layers = (DetrLayer(w, config.heads, w // 2, config.dropout) for _ in range(config.depth))
+        self.layers = nn.Sequential(*layers)
+        for linear in self.embed[::3]:
+            nn.init.kaiming_normal_(cast(Tensor, linear.weight))
+
+    def group(self, points: Tensor) -> fps_knn.Groups:
+        return fps_knn.group(points, self.config.patches, self.config.neighbours, self.config.radius)
+
+    def encode(self, centers: Tensor, patches: Tensor) -> Tensor:
+        return self.layers(fps_knn.at_least_fp32(max_pool(self.embed(patches / self.config.radius))))
+
+    def forward(self, points: Tensor) -> Tensor:
+        return pool(self.encode(*self.group(points).cut(points)), "sum")
+
+
 def build_encoder(config: EncoderConfig) -> Encoder:
     kinds: dict[str, Callable[[EncoderConfig], Encoder]] = {
         "transformer": Transformer,
@@ -582,6 +681,9 @@ def build_encoder(config: EncoderConfig) -> Encoder:
         "pointnet2": PointNet2,
         "point_transformer": PointTransformer,
         "hierarchical": Hierarchical,
+        "pointnet_seg": PointNetSeg,
+        "dgcnn_seg": DGCNNSeg,
+        "detr": DetrEncoder,
     }
     return kinds[config.encoder](config)
 

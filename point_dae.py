@@ -144,10 +144,11 @@ class PatchDAE(nn.Module):
 
 
 class TransformerDAE(PatchDAE):
-    def __init__(self, encoder: models.Transformer, config: Config) -> None:
+    def __init__(self, encoder: models.Transformer | models.DetrEncoder, config: Config) -> None:
         sizes = encoder.config
         super().__init__(encoder, config)
-        self.encoder = encoder
+        self.encoder, self.unit = encoder, 1.0  # patches are predicted in this unit of length
+        self.encoder_norm: nn.Module = nn.Identity()
         if self.local:
             self.mask_token = models.token(1, 1, sizes.width)
             self.position = models.position_mlp(sizes.width)
@@ -156,12 +157,17 @@ class TransformerDAE(PatchDAE):
             self.local_decoder = patch_decoder(config, sizes.width, sizes.neighbours)
             models.initialise(self.decoder, "xavier")
 
-    def forward(self, clean: Tensor, split: Split | None = None) -> Output:
+    def group(self, clean: Tensor, deformed: Tensor, target: Tensor) -> tuple[fps_knn.Groups, fps_knn.Groups]:
+        """The encoder's patches and the target's: both are cut where the clean cloud's lie."""
         groups = self.encoder.group(clean)
+        return groups, groups
+
+    def forward(self, clean: Tensor, split: Split | None = None) -> Output:
         deformed, target = self.deform(clean)
+        inputs, groups = self.group(clean, deformed, target)
         visible, masked = split or self.split(groups.centers)
-        seen = groups.pick(visible).cut(deformed)
-        tokens = self.encoder.encode(*seen)  # Eq. 8-9
+        seen = inputs.pick(visible).cut(deformed)
+        tokens = self.encoder_norm(self.encoder.encode(*seen))  # Eq. 8-9
 
         if self.config.denoise == "none":  # Eq. 16: what was masked is not asked for
             masked = masked[:, :0]
@@ -172,9 +178,22 @@ class TransformerDAE(PatchDAE):
             x = torch.cat([tokens, self.mask_token.expand(*masked.shape, -1)], 1)
             decoded = self.norm(self.decoder(x, self.position(centers), last=scored))  # Eq. 10
             predicted = self.local_decoder(decoded)  # Eq. 11
-            loss = patch_chamfer(predicted, patches[:, -scored:]).mean()  # Eq. 12
-            local = loss, fps_knn.join(centers[:, -scored:], predicted)
+            loss = patch_chamfer(predicted, patches[:, -scored:] / self.unit).mean()  # Eq. 12
+            local = loss, fps_knn.join(centers[:, -scored:], predicted * self.unit)
         return self.finish(tokens, centers, target, local, fps_knn.join(*seen))
+
+
+class SceneDAE(TransformerDAE):
+    """For 3DETR's encoder. Its balls have a fixed radius, so the deformed and the clean cloud each get their own."""
+
+    def __init__(self, encoder: models.DetrEncoder, config: Config) -> None:
+        super().__init__(encoder, config)
+        self.encoder_norm, self.unit = nn.LayerNorm(encoder.dim), encoder.config.radius
+
+    def group(self, clean: Tensor, deformed: Tensor, target: Tensor) -> tuple[fps_knn.Groups, fps_knn.Groups]:
+        inputs = self.encoder.group(deformed)
+        centers = fps_knn.gather(target, inputs.centers)
+        return inputs, inputs._replace(members=fps_knn.ball_query(centers, target, self.unit, inputs.members.shape[-1]))
 
 
 class HierarchicalDAE(PatchDAE):
@@ -221,10 +240,12 @@ def default_config(encoder: str, mask_only: bool = False) -> Config:
         return POINT_MAE if mask_only else Config()
     if encoder == "hierarchical":
         return replace(POINT_MAE if mask_only else Config(), mask_ratio=(0.8,), local_decoder="fc")
+    if encoder == "detr":
+        return replace(POINT_MAE if mask_only else Config(), mask_ratio=(0.75,), local_decoder="fc", decoder_width=512)
     if mask_only:
         raise ValueError(f"Point-MAE masks a Transformer's patches; for {encoder}, give Point-DAE a masking corruption")
-    corruption = {"pointnet": "affine", "point_transformer": "affine+drop_patch"}.get(encoder, "affine+drop_local")
-    return Config(corruption, objective="whole")
+    best = {"pointnet": "affine", "pointnet_seg": "scale", "point_transformer": "affine+drop_patch"}
+    return Config(best.get(encoder, "affine+drop_local"), objective="whole")
 
 
 def check(config: Config, encoder: models.EncoderConfig) -> None:
@@ -250,6 +271,8 @@ def check(config: Config, encoder: models.EncoderConfig) -> None:
 
 def build(encoder: models.Encoder, config: Config) -> CloudDAE | TransformerDAE | HierarchicalDAE:
     check(config, encoder.config)
+    if isinstance(encoder, models.DetrEncoder):
+        return SceneDAE(encoder, config)
     if isinstance(encoder, models.Transformer):
         return TransformerDAE(encoder, config)
     return HierarchicalDAE(encoder, config) if isinstance(encoder, models.Hierarchical) else CloudDAE(encoder, config)

@@ -83,6 +83,10 @@ class Regressor(nn.Module):
             queries = layer(queries, encoded, position)
         return self.norm(queries)
 
+    def in_place(self, encoded: Tensor, centers: Tensor) -> Tensor:
+        """Ẑ for fine-tuning (Sec. 4.5): nothing is masked, and the queries sit on the same centres as Z."""
+        return self(encoded, self.position(centers).repeat(1, 2, 1))
+
 
 def cosine_loss(predicted: Tensor, target: Tensor) -> Tensor:
     return 1 - F.cosine_similarity(fps_knn.at_least_fp32(predicted), fps_knn.at_least_fp32(target), dim=-1).mean()
@@ -196,7 +200,7 @@ def read_out(encoder: models.Transformer, regressor: Regressor, points: Tensor, 
     encoded = encoder.encode(centers, patches)
     if how == "a":
         return models.pool(encoded, "concat")
-    regressed = regressor(encoded, regressor.position(centers).repeat(1, 2, 1))  # queries sit on the same centres
+    regressed = regressor.in_place(encoded, centers)
     if how in ("b", "c"):
         return models.pool(regressed if how == "b" else torch.cat([encoded, regressed], 1), "concat")
     both = models.pool(encoded, "concat"), models.pool(regressed, "concat")

@@ -21,9 +21,10 @@ import classifier
 import cli
 import data
 import engine
-import layouts
 import models
+import own_folder
 import runs
+import sources
 
 
 def expand(inputs: list[Path]) -> list[Path]:
@@ -31,7 +32,7 @@ def expand(inputs: list[Path]) -> list[Path]:
     for path in inputs:
         if not path.exists():
             raise ValueError(f"{path}: no such file or folder")
-        if not (found := layouts.cloud_files(path) if path.is_dir() else [path]):
+        if not (found := own_folder.cloud_files(path) if path.is_dir() else [path]):
             raise ValueError(f"{path}: holds no point-cloud file")
         files += found
     return files
@@ -39,8 +40,8 @@ def expand(inputs: list[Path]) -> list[Path]:
 
 def load(files: list[Path], checkpoint: dict[str, Any], up_axis: str | None, device: torch.device) -> Tensor:
     """(files, points, 3), prepared as the checkpoint's training clouds were."""
-    read = partial(layouts.read_one, layouts.UNLABELLED, up_axis or checkpoint["up_axis"])
-    samples = data.read_all([layouts.Part(path, "test", read) for path in files], checkpoint["normalized"])
+    read = partial(sources.read_one, sources.UNLABELLED, up_axis or checkpoint["up_axis"])
+    samples = data.read_all([sources.Part(path, "test", read) for path in files], checkpoint["normalized"])
 
     def batches() -> Iterator[Tensor]:
         for _, same_size in groupby((cloud for cloud, *_ in samples), len):
@@ -62,7 +63,7 @@ def main(argv: cli.Argv = None) -> None:
     args = flags.parse_args(argv)
     if args.out.suffix != ".npz" or args.batch_size < 1:
         raise ValueError(f"{args.out}: --out must end in .npz, and --batch-size be at least 1")
-    if args.out.exists() and not layouts.is_prediction(args.out):
+    if args.out.exists() and not own_folder.is_prediction(args.out):
         raise ValueError(f"{args.out}: exists and is not an output of predict.py; choose another --out")
     hardware, checkpoint = engine.Hardware(args.device, "fp32"), models.load_checkpoint(args.checkpoint)
     if "encoder" not in checkpoint:

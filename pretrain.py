@@ -43,7 +43,12 @@ SCHEDULES: dict[str, dict[str, Any]] = {
     "small": {"epochs": 15, "batch_size": 32, "lr": 1e-3},
     "demo": {"epochs": 10, "batch_size": 32, "lr": 3e-3},
 }
-DGCNN_SCHEDULES: dict[str, dict[str, Any]] = {"paper": {"epochs": 1200}, "small": {"epochs": 26}, "demo": {}}
+ENCODER_SCHEDULES: dict[tuple[str, str], dict[str, Any]] = {
+    **{("paper", name): {"epochs": 1200} for name in ("dgcnn", "dgcnn_seg", "pointnet_seg")},
+    ("paper", "detr"): {"batch_size": 16, "lr": 5e-4},
+    ("small", "dgcnn"): {"epochs": 26},
+    ("demo", "detr"): {"epochs": 4},
+}
 DAE_SIZES: dict[str, dict[str, Any]] = {
     "paper": {},
     "small": {"decoder_depth": 1, "decoder_width": 512},
@@ -51,8 +56,8 @@ DAE_SIZES: dict[str, dict[str, Any]] = {
 }
 RAE_SIZES: dict[str, dict[str, Any]] = {
     "paper": {},
-    "small": {"regressor_depth": 1, "decoder_depth": 1, "momentum": 0.99},
-    "demo": {"regressor_depth": 1, "decoder_depth": 1, "momentum": 0.9},
+    "small": {"decoder_depth": 1, "momentum": 0.99},
+    "demo": {"decoder_depth": 1, "momentum": 0.9},
 }
 
 
@@ -71,14 +76,14 @@ def resolve(args: argparse.Namespace) -> tuple[list[Any], dict[str, Any]]:
     method: list[Any] = []
     corruption = "none"
     if args.method == "rae":
-        method, corruption = [point_rae.Config(**RAE_SIZES[args.preset])], "drop_patch"
+        method, corruption = [point_rae.Config(regressor_depth=presets.REGRESSOR_DEPTHS[args.preset], **RAE_SIZES[args.preset])], "drop_patch"
     elif args.method != "supervised":
         base = point_dae.default_config(sizes.encoder, mask_only=args.method == "mae")
         method, corruption = [replace(base, **DAE_SIZES[args.preset])], base.corruption
-    recipe = Recipe(**SCHEDULES[args.preset], corruption=corruption, decay_tokens=args.method == "rae")
+    recipe = Recipe(**SCHEDULES[args.preset], corruption=corruption, **presets.decay(args.method))
     recipe = replace(recipe, augment=default_augmentation(args.method, args.corruption or corruption, sizes.on_patches))
-    if (args.method, sizes.encoder) == ("dae", "dgcnn"):
-        recipe = replace(recipe, **DGCNN_SCHEDULES[args.preset])
+    if args.method != "supervised":
+        recipe = replace(recipe, **ENCODER_SCHEDULES.get((args.preset, sizes.encoder), {}))
     parts, changes = cli.override(args, f"with --method {args.method}", recipe, sizes, *method)
     check(args, *parts)
     return parts, changes
@@ -135,6 +140,8 @@ def forward(model: Any, clouds: Tensor, corruption: str, tokenize: Callable | No
     if isinstance(model, point_dae.CloudDAE):
         return model(clouds)
     points = corruptions.resample(clouds, model.encoder.config.points)
+    if isinstance(model, point_dae.SceneDAE):  # rooms are stored in metres
+        points = corruptions.normalize(points)
     if not isinstance(model, point_rae.PointRAE):
         return model(points)
     return model(points, tokenize, corruptions.corrupt(points, corruptions.select(corruption, "drop_patch".__ne__)))
@@ -158,8 +165,8 @@ def main(argv: cli.Argv = None) -> None:
     (recipe, sizes, *rest), changes = resolve(args)
     hardware = engine.Hardware(args.device, args.precision)
     teacher, origin = load_tokenizer(args.tokenizer, sizes) if args.tokenizer else (None, None)
-    dataset = stage.load_data(args)
-    if args.method == "supervised" and len(dataset.classes) < 2:
+    dataset = stage.load_data(args, scenes=sizes.encoder == "detr")
+    if args.method == "supervised" and len(dataset.labels[dataset.train].unique()) < 2:
         raise ValueError(f"{args.data}: supervised pre-training needs at least two classes")
     config = rest[0] if rest else classifier.Config(len(dataset.classes))
     if teacher:
@@ -192,7 +199,7 @@ def main(argv: cli.Argv = None) -> None:
         description = {"method": args.method, "encoder": asdict(sizes), "model": asdict(config)}
         description |= {**stage.preparation(args, dataset), "settings": run.settings}
         log = engine.train(model, losses, len(clouds), recipe, hardware, args.seed, run, description)
-        run.finish({name: value for name, value in log[-1].items() if name != "epoch"}, hardware.describe())
+        run.finish(engine.final_metrics(log), hardware.describe())
 
 
 if __name__ == "__main__":

@@ -18,6 +18,7 @@ import numpy as np
 import text_tables
 
 MOST_POINTS = 10_000  # kept of a larger cloud, at random
+SCENE_POINTS = 50_000  # likewise of a scene
 MESH_POINTS = 8192
 MOST_BYTES = 2**31  # of a file, and of an array once unpacked
 Z_UP = (".off", ".las", ".laz")  # ModelNet's meshes, and surveys
@@ -80,19 +81,19 @@ def read_hdf5(path: Path) -> np.ndarray:
         return from_named(arrays)
 
 
-def sample_surface(triangles: np.ndarray) -> np.ndarray:
+def sample_surface(triangles: np.ndarray, count: int) -> np.ndarray:
     """(faces, 3 corners, 3) -> points spread evenly by area, the same every time."""
     origin, edges = triangles[:, 0], triangles[:, 1:] - triangles[:, :1]
     areas = np.linalg.norm(np.cross(edges[:, 0], edges[:, 1]), axis=1)
     if not 0 < areas.sum() < np.inf:
         raise ValueError("its faces have no area, or corners that are not numbers")
     rng = np.random.default_rng(0)
-    face, steps = rng.choice(len(areas), MESH_POINTS, p=areas / areas.sum()), rng.random((MESH_POINTS, 2))
+    face, steps = rng.choice(len(areas), count, p=areas / areas.sum()), rng.random((count, 2))
     steps = np.where(steps.sum(1, keepdims=True) > 1, 1 - steps, steps)  # fold the square onto the triangle
     return origin[face] + np.einsum("ne,nec->nc", steps, edges[face])
 
 
-def read_mesh(path: Path) -> np.ndarray:
+def read_mesh(path: Path, count: int = MESH_POINTS) -> np.ndarray:
     import trimesh
 
     kind, content = path.suffix.lower()[1:], path.read_bytes().removeprefix(b"\xef\xbb\xbf")
@@ -103,7 +104,7 @@ def read_mesh(path: Path) -> np.ndarray:
         raise ValueError(f"not a whole {kind.upper()} file ({error})") from None
     shapes = list(scene.geometry.values())
     if meshes := [shape.triangles for shape in shapes if len(getattr(shape, "faces", ()))]:
-        return sample_surface(np.concatenate(meshes))
+        return sample_surface(np.concatenate(meshes), count)
     return np.concatenate([np.empty((0, 3)), *(np.reshape(shape.vertices, (-1, 3)) for shape in shapes)])
 
 
@@ -155,7 +156,7 @@ READERS: dict[str, Callable[[Path], np.ndarray]] = {
 SUFFIXES = tuple(READERS)
 
 
-def read(path: Path, up_axis: str = "auto") -> np.ndarray:
+def read(path: Path, up_axis: str = "auto", mesh_points: int = MESH_POINTS) -> np.ndarray:
     """A file's points (n, 3), turned so that y is up."""
     suffix = path.suffix.lower()
     if suffix not in READERS:
@@ -163,25 +164,28 @@ def read(path: Path, up_axis: str = "auto") -> np.ndarray:
     if not (size := path.stat().st_size):
         raise ValueError("is empty")
     check_size(size)
-    cloud = READERS[suffix](path)
-    up_axis = ("z" if suffix in Z_UP else "y") if up_axis == "auto" else up_axis
+    return upright(read_mesh(path, mesh_points) if READERS[suffix] is read_mesh else READERS[suffix](path), path, up_axis)
+
+
+def upright(cloud: np.ndarray, path: Path, up_axis: str) -> np.ndarray:
+    up_axis = ("z" if path.suffix.lower() in Z_UP else "y") if up_axis == "auto" else up_axis
     return cloud if up_axis == "y" else cloud.astype(np.float64) @ TO_Y_UP[up_axis]
 
 
-def prepare(cloud: np.ndarray, normalize: bool = True) -> np.ndarray:
-    """Drop holes, centre and scale to the unit sphere in float64, and thin to MOST_POINTS. Returns float32."""
-    if np.ndim(cloud) != 2 or np.shape(cloud)[1] < 3:
-        raise ValueError(f"holds a cloud of shape {np.shape(cloud)}, not (points, 3 or more)")
-    axes = np.array(np.asarray(cloud)[:, :3].T, np.float64, order="C")  # a row per axis: long rows reduce fast
-    if not (finite := np.isfinite(axes).all(0)).all():
-        axes = axes.compress(finite, 1)
-    n = axes.shape[1]
+def prepare(cloud: np.ndarray, normalize: bool = True, most: int = MOST_POINTS, channels: int = 3) -> np.ndarray:
+    """Drop holes, centre and scale to the unit sphere in float64, and thin to `most` points. Returns float32."""
+    if np.ndim(cloud) != 2 or np.shape(cloud)[1] < channels:
+        raise ValueError(f"holds a cloud of shape {np.shape(cloud)}, not (points, {channels} or more)")
+    rows = np.array(np.asarray(cloud)[:, :channels].T, np.float64, order="C")  # one per channel: long rows are fast
+    if not (finite := np.isfinite(rows).all(0)).all():
+        rows = rows.compress(finite, 1)
+    axes, n = rows[:3], rows.shape[1]
     if n < 3 or not np.ptp(axes, axis=1).any():
         raise ValueError(f"has {n} finite points" + (", all in one place" if n >= 3 else ", too few for a shape"))
     if normalize:
         axes -= axes.mean(1, keepdims=True)
         axes /= np.abs(axes).max()  # first, so that squares neither overflow nor vanish
         axes /= np.sqrt(np.einsum("cn,cn->n", axes, axes).max())
-    if n > MOST_POINTS:
-        axes = axes[:, np.sort(np.random.default_rng(0).choice(n, MOST_POINTS, replace=False))]
-    return np.ascontiguousarray(axes.T, np.float32)
+    if n > most:
+        rows = rows[:, np.sort(np.random.default_rng(0).choice(n, most, replace=False))]
+    return np.ascontiguousarray(rows.T, np.float32)

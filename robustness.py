@@ -23,6 +23,7 @@ import data
 import engine
 import finetune
 import layouts
+import sources
 import stage
 
 # DGCNN's published accuracy on each kind: ModelNet-C measures every error against it.
@@ -55,16 +56,13 @@ def generate(clean: Tensor, kind: str, level: int) -> Tensor:
         "add_local": ("add_local", many / n, n + many),
     }[kind]
     points = corruptions.corrupt(clean, f"{name}:{magnitude:.9f}", generator, count)
-    if kind == "scale":
-        points = points - points.mean(1, keepdim=True)
-        points = points / points.norm(dim=-1, keepdim=True).amax(1, keepdim=True)
-    return points
+    return corruptions.normalize(points) if kind == "scale" else points
 
 
 def read_official(folder: Path) -> dict[tuple[str, int], data.Dataset]:
     def read(name: str) -> data.Dataset:
-        part = layouts.Part(folder / name, "train", layouts.read_hdf5)
-        return data.from_source(layouts.Source("modelnet_c", part.path, layouts.MODELNET40, [part]))
+        part = sources.Part(folder / name, "train", sources.read_hdf5)
+        return data.from_source(sources.Source("modelnet_c", part.path, layouts.MODELNET40, [part], normalized=False))
 
     files = {(kind, level): read(f"{kind}_{level - 1}.h5") for kind in BASELINE for level in LEVELS}
     return files | {("clean", 0): read("clean.h5")}

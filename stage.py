@@ -8,18 +8,21 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
+from torch import nn
+
 import cli
 import data
 import models
 import presets
+import runs
 
 
-def load_data(args: argparse.Namespace) -> data.Dataset:
+def load_data(args: argparse.Namespace, scenes: bool = False) -> data.Dataset:
     if args.data is None and args.preset != "demo":
         raise ValueError("--data is missing; only --preset demo has built-in shapes")
     if args.data is not None and args.out.resolve() == args.data.resolve():
         raise ValueError(f"{args.out}: --out must not be the data folder")
-    return data.load(args.data, args.variant, args.up_axis)
+    return data.load(args.data, args.variant, args.up_axis, scenes)
 
 
 def settings(
@@ -68,11 +71,11 @@ class Start:
     origin: dict[str, Any] | None
 
     @classmethod
-    def of(cls, args: argparse.Namespace) -> Start:
+    def of(cls, args: argparse.Namespace, default: str = "transformer") -> Start:
         if args.checkpoint is None:
             recipe = args.recipe or "dae"
             cli.refuse(args, presets.UNUSED.get(args.encoder, ()), f"with {args.encoder}")
-            return cls(presets.encoder(args.preset, args.encoder, recipe), recipe, None, None)
+            return cls(presets.encoder(args.preset, args.encoder or default, recipe), recipe, None, None)
         checkpoint, origin = load_finished(args.checkpoint)
         if "encoder" not in checkpoint:
             raise ValueError(f"{args.checkpoint}: is a tokenizer; give it to pretrain.py as --tokenizer")
@@ -83,15 +86,32 @@ class Start:
         return cls(config, args.recipe or ("rae" if checkpoint["method"] == "rae" else "dae"), checkpoint, origin)
 
     def encoder(self, config: models.EncoderConfig) -> models.Encoder:
-        """A fresh encoder with the checkpoint's weights. Only a class token may be new."""
+        """A fresh encoder with the checkpoint's weights. Only a class token may be added or left out."""
         encoder = models.build_encoder(config)
         if self.checkpoint:
-            new = {name: value for name, value in encoder.state_dict().items() if name.startswith("cls_")}
-            encoder.load_state_dict(new | models.weights_under("encoder.", self.checkpoint["weights"]))
+            own, stored = encoder.state_dict(), models.weights_under("encoder.", self.checkpoint["weights"])
+            tokens = {name: stored.get(name, own[name]) for name in own if name.startswith("cls_")}
+            encoder.load_state_dict({name: x for name, x in stored.items() if not name.startswith("cls_")} | tokens)
         return encoder
+
+    @property
+    def regressor_depth(self) -> int:
+        """Layers in the checkpoint's regressor: 0 if it has none."""
+        weights = self.checkpoint["weights"] if self.checkpoint else {}
+        return len({name.split(".")[2] for name in weights if name.startswith("regressor.layers.")})
+
+    def load_regressor(self, regressor: nn.Module | None) -> None:
+        if regressor and self.checkpoint:
+            regressor.load_state_dict(models.weights_under("regressor.", self.checkpoint["weights"]))
 
     def describe(self) -> dict[str, Any]:
         return {"encoder": self.config.encoder, "recipe": self.recipe, "checkpoint": self.origin}
+
+
+def describe(model: Any, kind: str, args: argparse.Namespace, dataset: data.Dataset, run: runs.Run) -> dict[str, Any]:
+    """What the checkpoint of a classifier, segmenter or detector says about it."""
+    built = {"encoder": asdict(model.encoder.config), kind: asdict(model.config), "classes": dataset.classes}
+    return {"method": run.settings["recipe"], **built, **preparation(args, dataset), "settings": run.settings}
 
 
 def labelled_data(args: argparse.Namespace) -> data.Dataset:

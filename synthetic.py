@@ -1,4 +1,4 @@
-"""The demo's procedural objects: ten classes, each assembled from a few primitives of random proportions, y up."""
+"""The demo's procedural data: ten classes of objects, each a few primitives of random proportions, and rooms of them."""
 
 from __future__ import annotations
 
@@ -98,13 +98,39 @@ def shape(name: str, n: int, rng: np.random.Generator) -> tuple[np.ndarray, np.n
     return points, np.array([piece.part for piece in pieces])[owner]
 
 
-def shapes(train: int = 32, test: int = 20, n: int = 256) -> tuple[list[np.ndarray], list[int], int]:
-    """Clouds, their labels, and how many of them, from the front, are for training. Headings are random."""
+def turned(points: np.ndarray, angle: float) -> np.ndarray:
+    return points @ [[np.cos(angle), 0, np.sin(angle)], [0, 1, 0], [-np.sin(angle), 0, np.cos(angle)]]
+
+
+def shapes(train: int = 32, test: int = 20, n: int = 256) -> tuple[list[np.ndarray], list, int]:
+    """Clouds (n, 4) with part labels, their classes, and how many, from the front, are for training."""
     rng, names = np.random.default_rng(0), list(SHAPES)
     labels = list(range(len(names))) * (train + test)
     clouds = []
     for label in labels:
-        angle = rng.uniform(0, 2 * np.pi)
-        turn = np.array([[np.cos(angle), 0, np.sin(angle)], [0, 1, 0], [-np.sin(angle), 0, np.cos(angle)]])
-        clouds.append(shape(names[label], n, rng)[0] @ turn + rng.normal(0, 0.01, (n, 3)))
+        points, parts = shape(names[label], n, rng)
+        clouds.append(np.c_[turned(points, rng.uniform(0, 2 * np.pi)) + rng.normal(0, 0.01, (n, 3)), parts])
     return clouds, labels, train * len(names)
+
+
+FURNITURE = ("chair", "lamp", "sofa", "table")
+
+
+def room(n: int, rng: np.random.Generator) -> tuple[np.ndarray, list[list[float]]]:
+    """A floor with two to six pieces of furniture, in metres and z up, and their boxes (centre, size, class)."""
+    count, pieces, boxes = rng.integers(2, 7), [], []
+    for cell in rng.permutation(6)[:count]:  # of a 3 × 2 grid, so that no two overlap
+        label = int(rng.integers(len(FURNITURE)))
+        points = 0.8 * turned(shape(FURNITURE[label], n // 8, rng)[0], rng.integers(4) * np.pi / 2)[:, [2, 0, 1]]
+        place = 2 * np.array(divmod(cell, 2)) + 1 + rng.uniform(-1, 1, 2) * (1 - np.abs(points[:, :2]).max(0))
+        points += [*place, -points[:, 2].min()]
+        pieces.append(points)
+        boxes.append([*((points.min(0) + points.max(0)) / 2).tolist(), *np.ptp(points, axis=0).tolist(), label])
+    floor = rng.uniform(0, [6, 4, 0], (n - count * (n // 8), 3))
+    return rng.permutation(np.concatenate([*pieces, floor])) + rng.normal(0, 0.005, (n, 3)), boxes
+
+
+def rooms(train: int = 256, test: int = 48, n: int = 1024) -> tuple[list[np.ndarray], list, int]:
+    rng = np.random.default_rng(0)
+    clouds, boxes = zip(*(room(n, rng) for _ in range(train + test)), strict=True)
+    return list(clouds), list(boxes), train

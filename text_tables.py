@@ -88,7 +88,8 @@ def find_start(head: list[str]) -> tuple[int, str | None]:
     raise ValueError(f"has no row of three or more numbers in its first {HEAD} lines")
 
 
-def read(path: Path) -> np.ndarray:
+def read(path: Path, labelled: bool = False) -> np.ndarray:
+    """(n, 3), or if `labelled` (n, 4) with the table's last column."""
     text = path.read_text("utf-8-sig", errors="replace").replace("\u2212", "-")
     if "\0" in text[: 2**16]:
         raise ValueError("is not UTF-8 text (it may be UTF-16, or binary); save it as UTF-8")
@@ -99,7 +100,10 @@ def read(path: Path) -> np.ndarray:
     start, separator = find_start(head)
     first = next(row for line in head[start:] if is_data(row := cells(line, separator), separator))
     named = named_columns(head[:start], separator, len(first))
-    columns = named or [i for i, cell in enumerate(first) if NUMBER.fullmatch(cell)][:4]
+    numeric = [i for i, cell in enumerate(first) if NUMBER.fullmatch(cell)]
+    columns = named or numeric[: 4 if len(numeric) > 4 or not labelled else 3]
+    if labelled and len(numeric) < 4:
+        raise ValueError("has no label column after x, y and z")
 
     text = text.split("\n", start)[-1]
     sample = text[: 2**16]
@@ -110,11 +114,11 @@ def read(path: Path) -> np.ndarray:
     # 1,5,2,25,0,75 is three numbers with decimal commas, or six. A leading zero or a -0 settles it.
     elif separator == "," and len(first) >= 6 and "." not in sample and re.search(r",0\d|(?<!\d)-0,", sample):
         raise ValueError("commas seem to mark both its decimals and its columns; save it with another separator")
-    table = parse(text, separator, columns, start)
+    table = parse(text, separator, columns + numeric[-1:] * labelled, start)
     counts = [int(match[1]) for line in head[:start] if (match := re.fullmatch(r"\s*(\d+)[\s,;]*", line))]
     if counts and len(table) < counts[-1]:
         raise ValueError(f"is cut off: it has {len(table)} of the {counts[-1]} points that its count line promises")
-    return table if named else table[:, unnamed_columns(table)]
+    return table if named else table[:, unnamed_columns(table[:, : len(columns)]) + [-1] * labelled]
 
 
 def usable_lines(text: str, separator: str | None, columns: list[int], skipped: int) -> Iterator[str]:

@@ -11,6 +11,7 @@ from support import SHARED, Trap, needs_shared, write_folder, write_modelnet
 import data
 import layouts
 import readers
+import sources
 
 
 def normalised(points):
@@ -56,7 +57,7 @@ def test_real_files_of_the_official_layouts(tmp_path):
     assert data.load(SHARED / "samples" / "shapenet55").points.shape == (2, 8192, 3)
     shutil.copytree(SHARED / "samples" / "modelnet40_normal_resampled", tmp_path / "m", copy_function=shutil.copyfile)
     (tmp_path / "m").chmod(0o755)
-    for split in layouts.SPLITS:
+    for split in sources.SPLITS:
         (tmp_path / "m" / f"modelnet40_{split}.txt").write_text("chair_0391\r\n\r\n")
     dataset = data.load(tmp_path)
     assert dataset.points.shape == (2, 10_000, 3) and dataset.classes[dataset.labels[0]] == "chair"
@@ -66,7 +67,7 @@ def test_real_files_of_the_official_layouts(tmp_path):
 def test_pickles_of_arrays_load(tmp_path, protocol):
     content = {"a": [np.arange(6, dtype=np.float32).reshape(2, 3).T, np.int32(4), (1, "x")]}
     (tmp_path / "a.pkl").write_bytes(pickle.dumps(content, protocol))
-    np.testing.assert_equal(layouts.unpickle(tmp_path / "a.pkl"), content)
+    np.testing.assert_equal(sources.unpickle(tmp_path / "a.pkl"), content)
 
 
 def test_a_pickle_cannot_run_code(tmp_path):
