@@ -86,7 +86,4 @@ def cross_entropy(logits: Tensor, labels: Tensor, smoothing: float = 0) -> Tenso
 
 def restore(checkpoint: dict[str, Any]) -> Classifier:
     """The classifier in a checkpoint of finetune.py, in eval mode."""
-    encoder = models.build_encoder(models.EncoderConfig(**checkpoint["encoder"]))
-    model = Classifier(encoder, Config(**checkpoint["classifier"]))
-    model.load_state_dict(checkpoint["weights"])
-    return model.eval()
+    return models.restore(Classifier, Config(**checkpoint["classifier"]), checkpoint)

@@ -50,6 +50,11 @@ class Dataset:
     def test_size(self) -> int:
         return len(self.points) - self.train_size
 
+    @property
+    def smallest(self) -> int:
+        """The number of points that every cloud has before any repeat."""
+        return self.points.shape[1] if self.sizes is None else min(int(self.sizes.min()), self.points.shape[1])
+
     def describe(self) -> dict[str, Any]:
         official = (self.train_size, self.test_size) in layouts.OFFICIAL_SIZES.get(self.name, [])
         official |= self.name == "scannet_frames" and self.train_size > 18_000  # the count varies with the extractor
@@ -179,7 +184,9 @@ def assemble(source: sources.Source, array: Tensor, facts: dict[str, Any]) -> Da
         extras["parts"] = array[..., 3]
     if isinstance(labels[0], list):
         most = max(1, *map(len, labels))
-        extras["boxes"] = torch.tensor([boxes + [[0, 0, 0, 1, 1, 1, -1]] * (most - len(boxes)) for boxes in labels]).float()
+        extras["boxes"] = torch.tensor(
+            [boxes + [[0, 0, 0, 1, 1, 1, -1]] * (most - len(boxes)) for boxes in labels]
+        ).float()
         labels = [sources.UNLABELLED] * len(labels)
     named = source.name, source.classes, array[..., :3], torch.tensor(labels)
     return Dataset(*named, facts["train_size"], facts["fingerprint"], source.normalized, **extras)

@@ -30,7 +30,7 @@ class Recipe(engine.Schedule):
     lr: Annotated[float, "peak learning rate"] = 5e-4
     weight_decay: Annotated[float, "AdamW's weight decay"] = 0.1
     decay: Literal["everything"] = "everything"
-    warmup: float = 9 / 1080
+    warmup: int = 9
     clip: float = 0.1
     evaluate_every: int = 10
     augment: Annotated[bool, "crop, flip and rotate the scenes"] = True
@@ -39,8 +39,8 @@ class Recipe(engine.Schedule):
 
 SCHEDULES: dict[str, dict[str, Any]] = {
     "paper": {},
-    "small": {"epochs": 60, "lr": 2e-3, "warmup": 1 / 30, "crop_tries": 8},
-    "demo": {"epochs": 8, "lr": 3e-3, "warmup": 1 / 30, "crop_tries": 8},
+    "small": {"epochs": 60, "lr": 2e-3, "crop_tries": 8},
+    "demo": {"epochs": 10, "lr": 3e-3, "crop_tries": 8},
 }
 SIZES: dict[str, dict[str, Any]] = {
     "paper": {},
@@ -58,10 +58,15 @@ def crop(points: Tensor, keep: Tensor, truth: Tensor, tries: int) -> tuple[Tenso
     cuboids = torch.cat([corruptions.resample(points, tries, rng, keep), shares * extent], -1)
     inside, real = boxes.contains(cuboids, points) & keep[:, None], truth[..., 6] >= 0
     good = (shares.minimum(shares.roll(1, -1)) / shares.maximum(shares.roll(1, -1)) >= 0.8).any(-1)
-    good &= (inside.sum(-1) >= 0.6 * points.shape[1]) & (boxes.contains(cuboids, truth[..., :3]) & real[:, None]).any(-1)
+    good &= (inside.sum(-1) >= 0.6 * points.shape[1]) & (boxes.contains(cuboids, truth[..., :3]) & real[:, None]).any(
+        -1
+    )
     found = good.any(1, keepdim=True)
     keep = torch.where(found, fps_knn.gather(inside, good.int().argmax(1, keepdim=True))[:, 0], keep)
-    low, high = points.masked_fill(~keep[..., None], torch.inf).amin(1), points.masked_fill(~keep[..., None], -torch.inf).amax(1)
+    low, high = (
+        points.masked_fill(~keep[..., None], torch.inf).amin(1),
+        points.masked_fill(~keep[..., None], -torch.inf).amax(1),
+    )
     outside = found & ((truth[..., :3] < low[:, None]) | (truth[..., :3] > high[:, None])).any(-1)
     return keep, torch.cat([truth[..., :6], truth[..., 6:].masked_fill(outside[..., None], -1)], -1)
 
@@ -91,7 +96,9 @@ def main(argv: cli.Argv = None) -> None:
     hardware, start = engine.Hardware(args.device, args.precision), stage.Start.of(args, "detr")
     sizes = start.config
     if sizes.encoder != "detr" or start.recipe != "dae":
-        raise ValueError("detection takes --encoder detr, under Point-DAE's recipe; pretrain.py --encoder detr trains one")
+        raise ValueError(
+            "detection takes --encoder detr, under Point-DAE's recipe; pretrain.py --encoder detr trains one"
+        )
     if args.preset == "paper":  # twice the points of pre-training, around as many centres
         sizes = replace(sizes, points=40_000, stride=40_000 / sizes.patches)
     (recipe, sizes), changes = cli.override(args, "here", Recipe(**SCHEDULES[args.preset]), sizes)
@@ -106,7 +113,10 @@ def main(argv: cli.Argv = None) -> None:
             return
         engine.seed_all(args.seed)
         model = detr.Detector(start.encoder(sizes), detr.Config(len(dataset.classes), **SIZES[args.preset]))
-        stored, truths = [hardware.hold(x) for x in (dataset.points, dataset.sizes, dataset.boxes)], [*dataset.boxes[dataset.test]]
+        stored, truths = (
+            [hardware.hold(x) for x in (dataset.points, dataset.sizes, dataset.boxes)],
+            [*dataset.boxes[dataset.test]],
+        )
 
         def scenes(index: Tensor) -> tuple[Tensor, Tensor, Tensor]:
             points, counts, truth = (hardware.take(x, index) for x in stored)

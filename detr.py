@@ -45,7 +45,9 @@ class Detector(nn.Module):
         self.project = models.normed_mlp(w, w, w, w)
         self.register_buffer("frequencies", 2 * math.pi * torch.randn(3, w // 2))
         self.query_position = models.mlp(w, w, w).append(nn.ReLU())
-        self.layers = nn.ModuleList(models.DetrLayer(w, sizes.heads, w, sizes.dropout, True) for _ in range(config.depth))
+        self.layers = nn.ModuleList(
+            models.DetrLayer(w, sizes.heads, w, sizes.dropout, True) for _ in range(config.depth)
+        )
         self.norm = nn.LayerNorm(w)
         self.heads = nn.ModuleList(
             models.normed_mlp(w, w, w, dropout=config.head_dropout).append(nn.Linear(w, outputs))
@@ -67,7 +69,9 @@ class Detector(nn.Module):
             x = layer(x, position, (keys, memory))
             outputs.append(self.norm(x))
         logits, offset, size = (fps_knn.at_least_fp32(head(torch.stack(outputs))) for head in self.heads)
-        return Prediction(logits, torch.cat([centers[:, :q] + offset.sigmoid() - 0.5, size.sigmoid() * extent], -1), extent)
+        return Prediction(
+            logits, torch.cat([centers[:, :q] + offset.sigmoid() - 0.5, size.sigmoid() * extent], -1), extent
+        )
 
 
 @torch.no_grad()
@@ -93,7 +97,9 @@ def set_loss(prediction: Prediction, truth: Tensor, matched: Tensor) -> dict[str
     labels, weights = torch.where(hit, target[..., 6].long(), background), torch.where(hit, 1, 0.25)
     errors = F.cross_entropy(prediction.logits.flatten(0, 2), labels.flatten(), reduction="none").view_as(hit)
     share = hit / (truth[..., 6] >= 0).sum().clamp(min=1)
-    center, size = (((prediction.boxes - target[..., :6]).abs().chunk(2, -1)[i] / prediction.extent).sum(-1) for i in (0, 1))
+    center, size = (
+        ((prediction.boxes - target[..., :6]).abs().chunk(2, -1)[i] / prediction.extent).sum(-1) for i in (0, 1)
+    )
     losses = {
         "class": ((weights * errors).sum((1, 2)) / weights.sum((1, 2))).sum(),
         "center": (share * center).sum(),

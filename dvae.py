@@ -47,7 +47,9 @@ SIZES: dict[str, dict[str, Any]] = {
 def main(argv: cli.Argv = None) -> None:
     args = cli.stage_parser(__doc__, Recipe(), tokenizer.Config()).parse_args(argv)
     student = presets.encoder(args.preset, "transformer", "rae")
-    sizes = tokenizer.Config(student.points, neighbours=student.neighbours, stride=int(student.stride), **SIZES[args.preset])
+    sizes = tokenizer.Config(
+        student.points, neighbours=student.neighbours, stride=int(student.stride), **SIZES[args.preset]
+    )
     (recipe, sizes), changes = cli.override(args, "here", Recipe(**SCHEDULES[args.preset]), sizes)
     hardware = engine.Hardware(args.device, args.precision)
     dataset = stage.load_data(args)
@@ -60,13 +62,13 @@ def main(argv: cli.Argv = None) -> None:
         model = tokenizer.Tokenizer(replace(sizes, **vit_sizes))
         if model.bridge:
             model.bridge.load_state_dict(model.bridge.state_dict() | frozen)
-        clouds = hardware.hold(dataset.points[dataset.train])
+        clouds = stage.unlabelled(dataset, dataset.train_size, sizes.points, hardware)
 
         def losses(index: Tensor, progress: float) -> dict[str, Tensor]:
-            return model(corruptions.resample(hardware.take(clouds, index), sizes.points), progress)
+            return model(corruptions.resample(clouds(index), sizes.points), progress)
 
         description = {"tokenizer": asdict(model.config), "settings": run.settings}
-        log = engine.train(model, losses, len(clouds), recipe, hardware, args.seed, run, description)
+        log = engine.train(model, losses, dataset.train_size, recipe, hardware, args.seed, run, description)
         run.finish(engine.final_metrics(log), hardware.describe())
 
 

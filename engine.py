@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import contextlib
+import gc
 import io
 import math
 import platform
 import time
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal
@@ -29,7 +30,7 @@ class Schedule:
     batch_size: Annotated[int, "clouds per step"] = 128
     lr: Annotated[float, "peak learning rate"] = 1e-3
     weight_decay: Annotated[float, "AdamW's weight decay"] = 0.05
-    warmup: float = 1 / 30  # share of training: 10 epochs of 300
+    warmup: int = 10  # epochs; a run shorter than 100 warms up for a thirtieth of its length
     clip: float = 0  # largest gradient norm; 0 for none
     decay: Literal["matrices", "matrices and tokens", "everything"] = "matrices"
     evaluate_every: int = 1  # epochs; the last is always evaluated
@@ -40,7 +41,8 @@ class Schedule:
 
     def learning_rate(self, progress: float) -> float:
         """Linear warm-up, then a cosine over the whole run, both from a floor of 1e-6."""
-        height = progress / self.warmup if progress < self.warmup else (1 + math.cos(math.pi * progress)) / 2
+        warmup = self.warmup / self.epochs if self.epochs >= 100 else 1 / 30
+        height = progress / warmup if progress < warmup else (1 + math.cos(math.pi * progress)) / 2
         floor = min(1e-6, self.lr)
         return floor + (self.lr - floor) * height
 
@@ -75,8 +77,11 @@ class Hardware:
 
     def hold(self, data: Tensor) -> Tensor:
         """Move a data set to the GPU if that leaves most of the memory for training."""
-        fits = self.device.type == "cuda" and data.nbytes < 0.35 * torch.cuda.mem_get_info(self.device)[0]
-        return data.to(self.device) if fits else data
+        if self.device.type != "cuda":
+            return data
+        gc.collect()  # what an earlier stage in this process left counts as free
+        torch.cuda.empty_cache()
+        return data.to(self.device) if data.nbytes < 0.4 * torch.cuda.mem_get_info(self.device)[0] else data
 
     def take(self, data: Tensor, index: Tensor) -> Tensor:
         return data[index.to(data.device)].to(self.device)
@@ -101,6 +106,7 @@ class Stepper:
 
     def __init__(self, model: nn.Module, schedule: Schedule, hardware: Hardware) -> None:
         self.schedule, self.hardware = schedule, hardware
+        self.recent: deque[Tensor] = deque(maxlen=PATIENCE)  # losses
         groups: dict[bool, list[nn.Parameter]] = defaultdict(list)
         for name, parameter in model.named_parameters():
             if parameter.requires_grad:
@@ -125,6 +131,7 @@ class Stepper:
         self.scaler.step(self.optimizer)
         self.scaler.update()
         self.optimizer.zero_grad()
+        self.recent.append(values["loss"].detach().float())
         return values
 
     def state(self) -> dict[str, Any]:
@@ -160,8 +167,8 @@ def train_epoch(
         history.append(torch.stack([value.detach().float() for value in values.values()]))
         bar.update()
         if step % PATIENCE == 0 or step == len(batches):
-            recent = torch.stack(history[-PATIENCE:])[:, list(values).index("loss")].cpu()
-            if not recent.isfinite().any():
+            recent = torch.stack([*stepper.recent]).cpu()
+            if len(recent) >= min(PATIENCE, len(batches) * stepper.schedule.epochs) and not recent.isfinite().any():
                 raise FloatingPointError(
                     f"the loss stays non-finite in epoch {epoch + 1}; the last checkpoint is untouched. "
                     "Try --precision fp32, or a lower --lr in a new --out"
@@ -217,7 +224,9 @@ def train(
             run.write_log(log)
             if bar.disable:  # no terminal: a line per epoch takes the bar's place
                 left = run.seconds / len(log) * (schedule.epochs - len(log))
-                figures = ", ".join(f"{name} {value:.4g}" for name, value in line.items() if not isinstance(value, dict))
+                figures = ", ".join(
+                    f"{name} {value:.4g}" for name, value in line.items() if not isinstance(value, dict)
+                )
                 print(f"{figures}; {tqdm.format_interval(left)} left", flush=True)
     if run:
         run.write_log(log)

@@ -31,7 +31,7 @@ WAYS, SHOTS, FOLDS, TEST_CLOUDS = (5, 10), (10, 20), 10, 20
 SCHEDULES: dict[str, dict[str, Any]] = {
     "paper": {"epochs": 150},
     "small": {"epochs": 10, "batch_size": 16, "evaluate_every": 5},
-    "demo": {"epochs": 4, "batch_size": 25, "evaluate_every": 2},
+    "demo": {"epochs": 4, "batch_size": 25, "evaluate_every": 4},
 }
 
 

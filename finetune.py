@@ -100,7 +100,7 @@ def accuracy(logits: Tensor, labels: Tensor) -> float:
 
 def point_pool(dataset: data.Dataset, count: int, hardware: engine.Hardware) -> Tensor:
     """The FPS points that training draws its `count` from: 1,200 for 1,024, if the data has that many."""
-    return data.at_count(dataset, max(min(count * 1200 // 1024, dataset.points.shape[1]), count), hardware.device)
+    return data.at_count(dataset, max(min(count * 1200 // 1024, dataset.smallest), count), hardware.device)
 
 
 def test_clouds(dataset: data.Dataset, count: int, hardware: engine.Hardware) -> Tensor:
@@ -159,6 +159,8 @@ def resolve(
     sizes = replace(sizes, points=fixed.pop("points", sizes.points))
     (recipe, sizes), changes = cli.override(args, "here", replace(default_recipe(args, start, scanned), **fixed), sizes)
     check(recipe, start)
+    if recipe.protocol != fixed.get("protocol", "full"):
+        changes = {"protocol": recipe.protocol} | changes
     return recipe, sizes, changes
 
 

@@ -7,8 +7,8 @@ import os
 import sys
 from pathlib import Path
 
-STAGES = "run-all download dvae pretrain finetune fewshot probe robustness saliency predict visualize convert "
-STAGES += "reproduce report benchmark"
+STAGES = "run-all download dvae pretrain finetune fewshot probe segment detect robustness saliency predict "
+STAGES += "visualize convert reproduce report benchmark"
 
 
 def main() -> None:

@@ -40,7 +40,9 @@ OFFICIAL_SIZES = {  # training and test clouds; a set of any other size is not t
 
 def shapenet55(folder: Path, names: list[str]) -> list[Source]:
     clouds = [name for name in names if name.endswith(".npy")]
-    if not clouds or not all(re.match(r"\d{8}-", name) for name in clouds):
+    # Outside its usual folder, only ShapeNet's own long ids tell these names from dates or frame numbers.
+    certain = folder.name == "shapenet_pc" or any(re.fullmatch(r"0\d{7}-[0-9a-f]{28,}\.npy", name) for name in clouds)
+    if not (clouds and certain):
         return []
     nearby = [folder, folder.parent, *folder.parent.glob("ShapeNet-55"), *folder.parent.glob("*/ShapeNet-55")]
     nearby += folder.parent.parent.glob("ShapeNet55-34/ShapeNet-55")
@@ -100,7 +102,10 @@ def official(root: Path) -> dict[str, Source]:
     found: dict[str, Source] = {}
     for folder, folders, names in walk(root.resolve(), depth=3):
         sources = next(filter(None, (layout(folder, names) for layout in LAYOUTS)), [])
-        found = {source.name.partition(":")[0]: source for source in sources} | found
+        for source in sources:
+            key = source.name.partition(":")[0]
+            second = key == "modelnet40" and key in found and any(name.endswith(".h5") for name in names)
+            found.setdefault("modelnet40_hdf5" if second else key, source)  # robustness.py wants that release
         if sources:
             folders.clear()
     return found

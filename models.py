@@ -22,7 +22,17 @@ from torch import Tensor, nn
 import fps_knn
 
 FORMAT = 1  # of checkpoints
-EncoderName = Literal["transformer", "dgcnn", "pointnet", "pointnet2", "point_transformer", "hierarchical", "pointnet_seg", "dgcnn_seg", "detr"]
+EncoderName = Literal[
+    "transformer",
+    "dgcnn",
+    "pointnet",
+    "pointnet2",
+    "point_transformer",
+    "hierarchical",
+    "pointnet_seg",
+    "dgcnn_seg",
+    "detr",
+]
 
 
 @dataclass(frozen=True)
@@ -105,7 +115,9 @@ def normed_mlp(*widths: int, bias: bool = False, slope: float = 0, dropout: floa
     """Linear, BatchNorm and a (leaky) ReLU on every layer, the last included."""
     layers = nn.Sequential()
     for inputs, outputs in itertools.pairwise(widths):
-        layers.extend([nn.Linear(inputs, outputs, bias), BatchNorm(outputs), nn.LeakyReLU(slope) if slope else nn.ReLU()])
+        layers.extend(
+            [nn.Linear(inputs, outputs, bias), BatchNorm(outputs), nn.LeakyReLU(slope) if slope else nn.ReLU()]
+        )
         layers.extend([nn.Dropout(dropout)] if dropout else [])
     return layers
 
@@ -716,6 +728,13 @@ def load_checkpoint(run: str | Path) -> dict[str, Any]:
 
 def weights_under(prefix: str, weights: dict[str, Tensor]) -> dict[str, Tensor]:
     return {name.removeprefix(prefix): value for name, value in weights.items() if name.startswith(prefix)}
+
+
+def restore(wrap: Callable[[Any, Any], Any], config: Any, checkpoint: dict[str, Any]) -> Any:
+    """`wrap(encoder, config)` with a checkpoint's encoder and all its weights, in eval mode."""
+    model = wrap(build_encoder(EncoderConfig(**checkpoint["encoder"])), config)
+    model.load_state_dict(checkpoint["weights"])
+    return model.eval()
 
 
 def load_encoder(run: str | Path | dict[str, Any]) -> Encoder:

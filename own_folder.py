@@ -29,6 +29,13 @@ def cloud_files(root: Path) -> list[Path]:
     return [folder / name for folder, _, names in walk(root, depth=8) for name in names if wanted(folder / name)]
 
 
+def is_readable(path: Path) -> bool:
+    try:
+        return len(readers.read(path)) > 2
+    except ValueError:
+        return False
+
+
 def source(root: Path, up_axis: str) -> Source:
     """<class>/<train|test>/<file> (or split first), <class>/<file>, or unlabelled files."""
     aliases = {"train": "train", "training": "train", "test": "test", "testing": "test"}
@@ -41,8 +48,9 @@ def source(root: Path, up_axis: str) -> Source:
         if len(splits) > 1 or len(classes) > 1:
             raise ValueError(f"{path}: does not fit the layout <class>/<train|test>/<file> under {root}")
         placed["".join(classes), "".join(splits)].append(path)
-    if len(placed) > 1:  # text beside the class folders is notes and lists, not clouds
-        placed["", ""] = [path for path in placed["", ""] if path.suffix.lower() not in (".txt", ".csv")]
+    texts = [path for path in placed["", ""] if path.suffix.lower() in (".txt", ".csv")]
+    if len(placed) > 1 and not any(map(is_readable, texts)):  # lists and notes beside the class folders
+        placed["", ""] = sorted({*placed["", ""]} - {*texts})
     placed = {key: paths for key, paths in placed.items() if paths}
     if not placed:
         raise ValueError(f"{root}: holds neither an official data set nor any {', '.join(readers.SUFFIXES)} file")

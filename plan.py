@@ -21,7 +21,8 @@ import fewshot
 import layouts
 import vit
 
-BENCHMARKS = ("modelnet40", *layouts.VARIANTS)
+OBJECTS = ("modelnet40", *layouts.VARIANTS)  # the classification benchmarks
+OFFICIAL = ("shapenet55", *OBJECTS, "shapenetpart", "scannet_frames", "scannet")
 
 
 class Place(NamedTuple):
@@ -36,28 +37,44 @@ class Place(NamedTuple):
         return [f"--data={self.root}"] * bool(self.root) + [f"--variant={self.variant}"] * bool(self.variant)
 
 
-def survey(root: Path | None, preset: str, up_axis: str = "auto") -> dict[str, Place]:
-    """Read every official data set under `root`; or else `root` as one set, named `own`; or the built-in `demo`."""
-    if root is None and preset != "demo":
-        raise ValueError(f"--preset {preset} needs --data; docs/data.md says where to get the data sets")
-    found = layouts.official(root) if root else {}
-    if not found or up_axis not in ("auto", "y"):
-        return {"own" if root else "demo": Place(data.load(root, None, up_axis), root)}
-    order = [name for name in ("shapenet55", *BENCHMARKS) if name in found]
+Places = dict[str, Place]
+
+
+def survey(root: Path | None, preset: str, up_axis: str = "auto") -> Places:
+    """Read the official data sets under `root`; or `root` as one set, `own`; or the built-in `demo` and `rooms`."""
+    if root is None:
+        if preset != "demo":
+            raise ValueError(f"--preset {preset} needs --data; docs/data.md says where to get the data sets")
+        return {"demo": Place(data.load(None), None), "rooms": Place(data.load(None, scenes=True), None)}
+    found = layouts.official(root)
+    if not found or up_axis != "auto":
+        return {"own": Place(data.load(root, None, up_axis), root)}
+    order = [name for name in (*OFFICIAL, "modelnet40_hdf5") if name in found]
     variants = {name: name for name in layouts.VARIANTS}
     return {name: Place(data.from_source(found[name]), found[name].root, variants.get(name)) for name in order}
 
 
-def pretraining_place(places: dict[str, Place]) -> Place:
-    """ShapeNet55, or else the first set, of which pretrain.py reads the training split."""
-    return next(iter(places.values()))
+def first(places: Places, *names: str) -> list[str]:
+    return [name for name in names if name in places][:1]
 
 
-def labelled(places: dict[str, Place]) -> dict[str, Place]:
-    usable = {name: place for name, place in places.items() if name != "shapenet55" and place.dataset.classes}
-    for place in usable.values():
-        place.dataset.require_labels()
-    return usable
+def roles(places: Places) -> dict[str, list[str]]:
+    """Which data sets serve which job. Without ShapeNet55 or ScanNet's frames, a training split is pre-trained on."""
+    classified = [name for name in (*OBJECTS, "own", "demo") if name in places and places[name].dataset.classes]
+    for name in classified:
+        places[name].dataset.require_labels()
+    segmented, detected = first(places, "shapenetpart", "demo"), first(places, "scannet", "rooms")
+    for name in *segmented, *detected:
+        if not places[name].dataset.test_size:
+            raise ValueError(f"{places[name].root}: has no test split")
+    return {
+        "shapes": first(places, "shapenet55", *OBJECTS, "shapenetpart", "own", "demo"),
+        "scenes": first(places, "scannet_frames", "scannet", "rooms"),
+        "classification": classified,
+        "few_shot": [name for name in classified if has_few_shot(name, places[name])],
+        "segmentation": segmented,
+        "detection": detected,
+    }
 
 
 def has_few_shot(name: str, place: Place) -> bool:
@@ -76,32 +93,25 @@ def main(argv: cli.Argv = None) -> None:
     cli.add_up_axis(flags)
     args = flags.parse_args(argv)
     places = survey(args.data, args.preset, args.up_axis)
-    source, sets = pretraining_place(places), labelled(places)
-    few_shot = [name for name, place in sets.items() if has_few_shot(name, place)]
+    jobs = roles(places)
     image_model = args.vit or dvae.Recipe(**dvae.SCHEDULES[args.preset]).vit
-    if image_model != "none":
+    if image_model != "none" and jobs["shapes"]:
         vit.load(image_model)
 
     hardware = engine.Hardware().describe()
-    plan = [
-        f"Preset {args.preset} on {hardware['device']}, {hardware['precision']}; the tokenizer's ViT: {image_model}"
-    ]
-    plan += [
-        f"  pre-training on {source.dataset.name}" + (", its training split" if "shapenet55" not in places else "")
-    ]
-    for name, (dataset, *_) in sets.items():
-        stages = "SVM, fine-tuning" + (", few-shot" if name in few_shot else " (no few-shot)")
-        plan += [f"  {stages} on {dataset.name}: {dataset.train_size} training and {dataset.test_size} test clouds"]
-    if not sets:
-        plan += ["  no evaluation, for lack of labelled data"]
-    if missing := [name for name in ("shapenet55", *BENCHMARKS) if name not in places]:
-        plan += [f"  not run, for lack of data: the papers' stages on {', '.join(missing)} (docs/data.md)"]
+    plan = [f"Preset {args.preset} on {hardware['device']}, {hardware['precision']}; tokenizer's ViT: {image_model}"]
+    titles = {"shapes": "pre-training", "scenes": "pre-training the detector", "classification": "SVM and fine-tuning"}
+    for job, names in jobs.items():
+        sets = [places[name].dataset for name in names]
+        details = ", ".join(f"{found.name} ({found.train_size} training, {found.test_size} test)" for found in sets)
+        plan += [f"  {titles.get(job, job.replace('_', '-'))}: {details or 'not run, for lack of data'}"]
+    if missing := [name for name in OFFICIAL if name not in places]:
+        plan += [f"  Of the papers' data sets, these are absent: {', '.join(missing)} (see docs/data.md)."]
     if args.preset == "paper" and hardware["device"].startswith("CPU"):
         plan += ["  There is no GPU, and the paper's recipe is far too long for a CPU: consider --preset small."]
     print("\n".join(plan), file=sys.stderr)
 
-    arrays = {"pretraining_data": source.flags, "sets": list(sets), "few_shot_sets": few_shot}
-    arrays |= {f"data_{name}": place.flags for name, place in sets.items()}
+    arrays = jobs | {f"data_{name}": place.flags for name, place in places.items()}
     print("\n".join(f"{name}=({shlex.join(words)})" for name, words in arrays.items()))
 
 

@@ -1,14 +1,17 @@
-"""Features, and with a classifier also labels, for point-cloud or mesh files.
+"""Features, labels, parts or boxes for point-cloud and mesh files.
 
 python predict.py --checkpoint runs/rae-full --out predictions.npz chair.ply scans/
 
-The .npz holds `files` and `features`; with a classifier also `labels`, `probabilities` and `classes`.
+The .npz holds `files` and `features`, and by the checkpoint also:
+  classifier  `labels`, `probabilities`, `classes`
+  segmenter   `points` and `parts`; those of file i are rows offsets[i]:offsets[i + 1]
+  detector    `boxes` (centre and size), `labels` and `scores`, with `offsets` likewise
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from functools import partial
+import argparse
+from collections.abc import Callable, Iterator
 from itertools import groupby, islice
 from pathlib import Path
 from typing import Any
@@ -19,12 +22,19 @@ from torch import Tensor
 
 import classifier
 import cli
+import corruptions
 import data
+import detr
 import engine
+import fps_knn
 import models
 import own_folder
+import readers
 import runs
+import segmenter
 import sources
+
+Arrays = dict[str, np.ndarray]
 
 
 def expand(inputs: list[Path]) -> list[Path]:
@@ -38,17 +48,103 @@ def expand(inputs: list[Path]) -> list[Path]:
     return files
 
 
-def load(files: list[Path], checkpoint: dict[str, Any], up_axis: str | None, device: torch.device) -> Tensor:
-    """(files, points, 3), prepared as the checkpoint's training clouds were."""
-    read = partial(sources.read_one, sources.UNLABELLED, up_axis or checkpoint["up_axis"])
-    samples = data.read_all([sources.Part(path, "test", read) for path in files], checkpoint["normalized"])
+def read(
+    files: list[Path], prepare: Callable[[np.ndarray, Path], Any], count: int = readers.MESH_POINTS
+) -> Iterator[Any]:
+    """`prepare` of each file's points as stored. Bad files are all named in one error."""
+    parts = [sources.Part(path, "", lambda path: [(readers.read(path, "y", count), path)]) for path in files]
+    return (prepared for prepared, _ in data.read_all(parts, prepare))
+
+
+def encode(
+    files: list[Path], checkpoint: dict[str, Any], args: argparse.Namespace, hardware: engine.Hardware
+) -> Arrays:
+    """Features and classes, from clouds prepared as the checkpoint's training clouds were."""
+    count, scenes = checkpoint["encoder"]["points"], checkpoint["encoder"]["encoder"] == "detr"
+    most = readers.SCENE_POINTS if scenes else readers.MOST_POINTS
+
+    def prepare(cloud: np.ndarray, path: Path) -> np.ndarray:
+        cloud = readers.upright(cloud, path, "y" if scenes else args.up_axis)
+        return readers.prepare(cloud, checkpoint["normalized"] or scenes, most)
 
     def batches() -> Iterator[Tensor]:
-        for _, same_size in groupby((cloud for cloud, *_ in samples), len):
+        for _, same_size in groupby(read(files, prepare, most if scenes else readers.MESH_POINTS), len):
             while clouds := list(islice(same_size, 256)):
-                yield torch.from_numpy(np.stack(clouds)).to(device)
+                yield torch.from_numpy(np.stack(clouds)).to(hardware.device)
 
-    return torch.cat([data.to_count(batch, checkpoint["encoder"]["points"]).cpu() for batch in batches()])
+    clouds = torch.cat([(scattered if scenes else data.to_count)(batch, count).cpu() for batch in batches()])
+    encoder = models.load_encoder(checkpoint).to(hardware.device)
+    arrays = {"features": hardware.infer(encoder, clouds, args.batch_size).numpy()}
+    if "classifier" in checkpoint:
+        model = classifier.restore(checkpoint).to(hardware.device)
+        probabilities = hardware.infer(model, clouds, args.batch_size).softmax(1).numpy()
+        classes = np.array(checkpoint["classes"])
+        arrays |= {"labels": classes[probabilities.argmax(1)], "probabilities": probabilities, "classes": classes}
+        for path, label, chance in islice(zip(files, arrays["labels"], probabilities.max(1), strict=True), 20):
+            print(f"{path}: {label} ({chance:.0%})")
+    return arrays
+
+
+def scattered(points: Tensor, count: int) -> Tensor:
+    """`count` random points, the same every time: segmenters and detectors train on random points, not on FPS."""
+    seeded = (corruptions.Random(cloud, torch.Generator().manual_seed(0)) for cloud in points.split(1))
+    return torch.cat([corruptions.resample(rng.like, count, rng) for rng in seeded])
+
+
+def stack(rows: list[Arrays], counted: str) -> Arrays:
+    arrays = {name: np.concatenate([row[name] for row in rows]) for name in rows[0]}
+    return arrays | {"offsets": np.cumsum([0, *(len(row[counted]) for row in rows)])}
+
+
+def category_of(path: Path, classes: list[str], given: str | None) -> int:
+    names = [name.lower() for name in classes]
+    if (name := (given or (classes[0] if len(classes) == 1 else path.parent.name)).lower()) not in names:
+        raise ValueError(f"its category is needed: give --category, one of {', '.join(classes)}")
+    return names.index(name)
+
+
+def segment(
+    files: list[Path], checkpoint: dict[str, Any], args: argparse.Namespace, hardware: engine.Hardware
+) -> Arrays:
+    """A part for every point, in the labels of the training files; -1 for a point that is not finite."""
+    config = segmenter.Config(**checkpoint["segmenter"])
+    model = models.restore(segmenter.Segmenter, config, checkpoint).to(hardware.device)
+    labels = np.array([label for parts in config.parts for label in parts])
+
+    def prepare(cloud: np.ndarray, path: Path) -> tuple[np.ndarray, np.ndarray, int]:
+        normalized = readers.prepare(readers.upright(cloud, path, args.up_axis), most=len(cloud))
+        return cloud, normalized, category_of(path, checkpoint["classes"], args.category)
+
+    rows = []
+    for cloud, normalized, category in read(files, prepare):
+        points = torch.from_numpy(normalized)[None].to(hardware.device)
+        seen = scattered(points, model.encoder.config.points)
+        found = model.predict(seen, torch.tensor([category], device=hardware.device))
+        parts = np.full(len(cloud), -1)
+        parts[np.isfinite(cloud).all(1)] = labels[found[0, fps_knn.nearest(points, seen)[0]].cpu().numpy()]
+        rows.append({"points": cloud, "parts": parts, "features": model.encoder(seen).cpu().numpy()})
+    return stack(rows, "parts")
+
+
+def detect(
+    files: list[Path], checkpoint: dict[str, Any], args: argparse.Namespace, hardware: engine.Hardware
+) -> Arrays:
+    """Boxes in each file's own coordinates, best first, each under its likeliest class."""
+    model = models.restore(detr.Detector, detr.Config(**checkpoint["detector"]), checkpoint).to(hardware.device)
+
+    def prepare(cloud: np.ndarray, _: Path) -> tuple[np.ndarray, np.ndarray]:
+        origin = cloud[np.isfinite(cloud).all(1).argmax()].astype(np.float64)  # survey coordinates outgrow float32
+        return readers.prepare(cloud - origin, False, readers.SCENE_POINTS), origin
+
+    rows = []
+    for cloud, origin in read(files, prepare, readers.SCENE_POINTS):
+        points = scattered(torch.from_numpy(cloud)[None].to(hardware.device), model.encoder.config.points)
+        (found,) = detr.decode(model(points), points)
+        scores, labels = found.scores.max(1)
+        row = {"boxes": found.boxes.numpy() + np.pad(origin, (0, 3)), "scores": scores.numpy()}
+        row["labels"] = np.array(checkpoint["classes"])[labels.numpy()]
+        rows.append(row | {"features": model.encoder(points).cpu().numpy()})
+    return stack(rows, "boxes")
 
 
 @cli.command
@@ -58,6 +154,7 @@ def main(argv: cli.Argv = None) -> None:
     flags.add_argument("--checkpoint", type=Path, required=True, help="a RUN folder")
     flags.add_argument("--out", type=Path, required=True, help="the .npz file to write")
     flags.add_argument("--batch-size", type=int, default=32, help="clouds encoded at once")
+    flags.add_argument("--category", help="for a segmenter (default: the name of each file's folder)")
     cli.add_device(flags)
     cli.add_up_axis(flags, default=None)
     args = flags.parse_args(argv)
@@ -69,21 +166,17 @@ def main(argv: cli.Argv = None) -> None:
     if "encoder" not in checkpoint:
         raise ValueError(f"{args.checkpoint}: is a tokenizer, which has no encoder")
     files = expand(args.inputs)
-    clouds = load(files, checkpoint, args.up_axis, hardware.device)
-
-    encoder = models.load_encoder(checkpoint).to(hardware.device)
-    arrays: dict[str, Any] = {"files": [str(path) for path in files]}
-    arrays["features"] = hardware.infer(encoder, clouds, args.batch_size).numpy()
-    if "classifier" in checkpoint:
-        model = classifier.restore(checkpoint).to(hardware.device)
-        probabilities = hardware.infer(model, clouds, args.batch_size).softmax(1).numpy()
-        classes = np.array(checkpoint["classes"])
-        arrays |= {"labels": classes[probabilities.argmax(1)], "probabilities": probabilities, "classes": classes}
+    if "segmenter" not in checkpoint:
+        cli.refuse(args, ["category"], "without a segmenter")
+    if checkpoint["encoder"]["encoder"] == "detr" and args.up_axis not in (None, "z"):
+        raise ValueError("scenes must be z-up, in metres")
+    args.up_axis = args.up_axis or checkpoint["up_axis"]
+    task = segment if "segmenter" in checkpoint else detect if "detector" in checkpoint else encode
+    with torch.no_grad():
+        arrays: dict[str, Any] = {"files": [str(path) for path in files], **task(files, checkpoint, args, hardware)}
     args.out.parent.mkdir(parents=True, exist_ok=True)
     with runs.atomic(args.out) as file:
         np.savez(file, **arrays)
-    for i, label in enumerate(arrays.get("labels", [])[:20]):
-        print(f"{files[i]}: {label} ({arrays['probabilities'][i].max():.0%})")
     print(f"{args.out}: {', '.join(arrays)} for {len(files)} clouds")
 
 

@@ -9,6 +9,7 @@ from __future__ import annotations
 import argparse
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -64,7 +65,7 @@ RAE_SIZES: dict[str, dict[str, Any]] = {
 def default_augmentation(method: str, corruption: str, on_patches: bool) -> str:
     """Scale and translate, less whatever the corruption does already."""
     steps = corruptions.parse(corruption)
-    if method == "dae" and ("affine" in steps or (on_patches and not steps)):
+    if method == "dae" and ("affine" in steps or (on_patches and steps.keys() <= {"drop_patch"})):
         return "none"
     return "+".join(name for name in ("scale", "translate") if method != "dae" or name not in steps) or "none"
 
@@ -76,7 +77,10 @@ def resolve(args: argparse.Namespace) -> tuple[list[Any], dict[str, Any]]:
     method: list[Any] = []
     corruption = "none"
     if args.method == "rae":
-        method, corruption = [point_rae.Config(regressor_depth=presets.REGRESSOR_DEPTHS[args.preset], **RAE_SIZES[args.preset])], "drop_patch"
+        method, corruption = (
+            [point_rae.Config(regressor_depth=presets.REGRESSOR_DEPTHS[args.preset], **RAE_SIZES[args.preset])],
+            "drop_patch",
+        )
     elif args.method != "supervised":
         base = point_dae.default_config(sizes.encoder, mask_only=args.method == "mae")
         method, corruption = [replace(base, **DAE_SIZES[args.preset])], base.corruption
@@ -178,27 +182,30 @@ def main(argv: cli.Argv = None) -> None:
         if run.skip():
             return
         # No result is ever measured on ShapeNet55, so it is used whole. Any other set keeps its test split unseen.
-        clouds = hardware.hold(dataset.points if dataset.name == "shapenet55" else dataset.points[dataset.train])
+        size = len(dataset.points) if dataset.name == "shapenet55" else dataset.train_size
+        clouds, labels = stage.unlabelled(dataset, size, sizes.points, hardware), dataset.labels.to(hardware.device)
         engine.seed_all(args.seed)
         model = build(args.method, sizes, config)
         tokenize = teacher.to(hardware.device).tokenize if teacher else None
         if recipe.pose != "manual":
-            poses = hardware.hold(hardware.infer(lambda batch: corruptions.pose(batch, recipe.pose), clouds, 256))
+            poses = hardware.infer(partial(corruptions.pose, name=recipe.pose), dataset.points[:size], 256).to(
+                hardware.device
+            )
 
         def losses(index: Tensor, _: float) -> dict[str, Tensor]:
-            batch = hardware.take(clouds, index)
+            batch = clouds(index)
             if recipe.pose != "manual":
-                batch = corruptions.transform(batch, hardware.take(poses, index))
+                batch = corruptions.transform(batch, poses[index])
             batch = corruptions.augment(batch, recipe.augment)
             if args.method == "supervised":
                 logits = model(corruptions.resample(batch, sizes.points))
-                return {"loss": classifier.cross_entropy(logits, hardware.take(dataset.labels, index)).mean()}
+                return {"loss": classifier.cross_entropy(logits, labels[index]).mean()}
             output = forward(model, batch, recipe.corruption, tokenize)
             return output.losses | {"feature_spread": spread(output.feature)}
 
         description = {"method": args.method, "encoder": asdict(sizes), "model": asdict(config)}
         description |= {**stage.preparation(args, dataset), "settings": run.settings}
-        log = engine.train(model, losses, len(clouds), recipe, hardware, args.seed, run, description)
+        log = engine.train(model, losses, size, recipe, hardware, args.seed, run, description)
         run.finish(engine.final_metrics(log), hardware.describe())
 
 

@@ -114,7 +114,9 @@ def check_whole(kind: str, content: bytes) -> None:
     promised = 0
     if kind == "ply" and found and b"format ascii" in head:
         promised = sum(map(int, re.findall(rb"^element \S+ (\d+)", head, re.MULTILINE)))
-    elif kind == "off" and (counts := re.search(rb"OFF\s*(\d+)\s+(\d+)[^\r\n]*", body := re.sub(rb"#.*", b"", content))):
+    elif kind == "off" and (
+        counts := re.search(rb"OFF\s*(\d+)\s+(\d+)[^\r\n]*", body := re.sub(rb"#.*", b"", content))
+    ):
         promised, body = int(counts[1]) + int(counts[2]), body[counts.end() :]
     if promised and (rows := sum(1 for line in body.splitlines() if line.strip())) < promised:
         raise ValueError(f"is cut off: it has {rows} of the {promised} rows that its header promises")
@@ -164,7 +166,9 @@ def read(path: Path, up_axis: str = "auto", mesh_points: int = MESH_POINTS) -> n
     if not (size := path.stat().st_size):
         raise ValueError("is empty")
     check_size(size)
-    return upright(read_mesh(path, mesh_points) if READERS[suffix] is read_mesh else READERS[suffix](path), path, up_axis)
+    return upright(
+        read_mesh(path, mesh_points) if READERS[suffix] is read_mesh else READERS[suffix](path), path, up_axis
+    )
 
 
 def upright(cloud: np.ndarray, path: Path, up_axis: str) -> np.ndarray:

@@ -22,10 +22,30 @@ import tables
 Result = dict[str, Any]
 ASKED = "tables.json"  # the tables that reproduce.py ran in a folder
 METHODS = {"rae": "Point-RAE", "dae": "Point-DAE", "mae": "Point-MAE", "supervised": "Supervised"}
-STAGES = {"probe": "Linear SVM", "finetune": "Fine-tuned", "robustness": "Robustness", "saliency": "Linear head"}
-EXTRAS = {"voting_accuracy": "with voting", "best_epoch_accuracy": "best epoch*", "mce": "mCE", "saliency_cd": "CD"}
+STAGES = {  # the kind of table, and the headline column
+    "probe": ("classification", "Linear SVM", "accuracy"),
+    "finetune": ("classification", "Fine-tuned", "accuracy"),
+    "robustness": ("robustness", "Accuracy", "accuracy"),
+    "saliency": ("saliency", "Linear head", "accuracy"),
+    "fewshot": ("few-shot", "", ""),
+    "segment": ("part segmentation", "Instance mIoU", "instance_miou"),
+    "detect": ("detection", "AP25", "ap25"),
+}
+EXTRAS = {
+    "voting_accuracy": "With voting",
+    "mce": "mCE",
+    "saliency_cd": "CD",
+    "class_miou": "Class mIoU",
+    "ap50": "AP50",
+}
+DETAILS = {
+    "category_miou": "mIoU by category",
+    "class_ap25": "AP25 by class",
+    "class_ap50": "AP50 by class",
+    "ce": "CE by corruption",
+}
 NOTE = (
-    "Accuracy in percent at the last epoch. ± is the standard deviation over seeds, with their count in brackets; "
+    "Scores are in percent, at the last epoch. ± is the standard deviation over seeds, with their count in brackets; "
     "for a single seed's few-shot result it is over the folds.\n"
     "\\* Picked on the test set, as the papers' figures are, and so optimistic."
 )
@@ -52,12 +72,13 @@ def caveats(result: Result) -> list[str]:
         return ["imported weights"]
     if not result["data"]["official"]:
         found.append(f"substitute data ({result['data']['name']})")
-    elif result["stage"] in ("dvae", "pretrain") and result["data"]["name"] != "shapenet55":
+    elif result["stage"] in ("dvae", "pretrain") and result["data"]["name"] not in ("shapenet55", "scannet_frames"):
         found.append(f"pre-trained on {result['data']['name']}")
     if result["stage"] == "dvae" and result["changes"]:
         found.append("another tokenizer")
     if result.get("folds") == "seeded" and result["data"]["name"] == "modelnet40":
         found.append("seeded folds")
+    found += ["not the HDF5 release"] * (result.get("release") == "other")
     found += ["generated corruptions"] * (result.get("corruptions") == "generated")
     found += ["validation split"] * result.get("holdout", False) + ["unfinished"] * (result.get("finished") is False)
     for origin in filter(None, (result.get("checkpoint"), result.get("tokenizer"))):
@@ -79,18 +100,22 @@ def markdown(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
 
 def value(result: Result, metric: str) -> Any:
     found: Any = result
-    for key in metric.split("/"):
+    for key in metric.split("/", 1 if metric.partition("/")[0] in DETAILS else -1):
         found = found.get(key) if isinstance(found, dict) else None
     return found
 
 
 def summary(results: list[Result], metric: str) -> str:
     """Mean ± std over seeds."""
-    by_seed = {result["seed"]: result for result in results if value(result, metric) is not None}
+    by_seed = {
+        (result["seed"], value(result, "checkpoint/fingerprint")): result
+        for result in results
+        if value(result, metric) is not None
+    }
     values = [value(result, metric) for result in by_seed.values()]
     if not values:
         return ""
-    digits = 1 if metric.endswith("accuracy") else 3
+    digits = 1 if re.search(r"accuracy|miou|ap25|ap50", metric) else 3
     mean = f"{statistics.fmean(values):.{digits}f}"
     if len(values) > 1:
         return f"{mean} ± {statistics.stdev(values):.{digits}f} ({len(values)})"
@@ -130,23 +155,22 @@ def columns(result: Result) -> dict[str, str]:
             for kind, key in kinds.items()
             for name in result["few_shot"]
         }
-    name = STAGES[result["stage"]] + (f" ({result['setting']})" if "setting" in result else "")
-    if result["stage"] != "probe" and result["config"]["protocol"] != "full":
-        name = f"{name}, {result['config']['protocol']}"
-    extras = {f"{name}{details}, {words}": key for key, words in EXTRAS.items() if result.get(key) is not None}
-    return {name + details: "accuracy", **extras}
+    _, name, metric = STAGES[result["stage"]]
+    details = (f" ({result['setting']})" if "setting" in result else "") + details
+    named = {metric: name, **EXTRAS, f"best_epoch_{metric}": "Best epoch*"}
+    return {heading + details: key for key, heading in named.items() if result.get(key) is not None}
 
 
 def overview(results: list[Result]) -> list[str]:
     """A table for each data set and kind of run: models down, evaluations across."""
     groups: dict[tuple, list[Result]] = defaultdict(list)
     for result in results:
-        if result["stage"] in (*STAGES, "fewshot"):
-            kind = "few-shot" if result["stage"] == "fewshot" else "classification"
+        if result["stage"] in STAGES:
+            kind = STAGES[result["stage"]][0]
             groups[result["data"]["name"], result["data"]["fingerprint"], result["preset"], kind].append(result)
     blocks = []
     for (name, _, preset, kind), members in sorted(groups.items()):
-        members.sort(key=lambda r: (list(STAGES).index(r["stage"]) if r["stage"] in STAGES else 0, len(r["changes"])))
+        members.sort(key=lambda result: (list(STAGES).index(result["stage"]), len(result["changes"])))
         headings = {heading: metric for result in members for heading, metric in columns(result).items()}
         shared = [reason for reason in caveats(members[0]) if all(reason in caveats(result) for result in members)]
         cells: dict[str, dict[str, list[Result]]] = defaultdict(lambda: defaultdict(list))
@@ -163,6 +187,28 @@ def overview(results: list[Result]) -> list[str]:
         for part in filter(None, ([heading for heading in headings if heading not in best], best)):
             rows = ([model, *(summary(cells[model][h], headings[h]) for h in part)] for model in sorted(cells))
             blocks.append(markdown(["Model", *part], rows))
+    return blocks
+
+
+def breakdowns(results: list[Result]) -> list[str]:
+    """Categories, classes or corruptions down, and models across."""
+    blocks = []
+    for key, title in DETAILS.items():
+        groups: dict[tuple, dict[str, list[Result]]] = defaultdict(lambda: defaultdict(list))
+        for result in results:
+            if key in result:
+                group = result["data"]["name"], result["data"]["fingerprint"], ", ".join(caveats(result))
+                groups[group][model_name(result) + spelt_changes(result["changes"])].append(result)
+        for (name, _, reasons), by_model in groups.items():
+            labels = dict.fromkeys(label for found in by_model.values() for label in found[0][key])
+            rows = (
+                [escape(label), *(summary(found, f"{key}/{label}") for found in by_model.values())] for label in labels
+            )
+            blocks += [
+                f"## {escape(name)}: {title}",
+                *[f"Not comparable with the papers: {escape(reasons)}."] * bool(reasons),
+            ]
+            blocks.append(markdown(["", *by_model], rows))
     return blocks
 
 
@@ -195,8 +241,8 @@ def fills(result: Result, cell: tables.Cell) -> bool:
     if cell.stage == "pretrain":
         return follows(result, pre)
     post = {"recipe": "rae" if pre["method"] == "rae" else "dae", "encoder": pre["encoder"]} | post
-    if cell.stage in ("finetune", "robustness"):
-        post = {"protocol": "full"} | ({"setting": "corruptions"} if cell.stage == "robustness" else {}) | post
+    if cell.stage == "robustness":
+        post = {"setting": "corruptions"} | post
     name, origin = result["data"]["name"], result["checkpoint"]
     if (name != cell.data and name in layouts.OFFICIAL_SIZES) or not follows(result, post):
         return False
@@ -250,7 +296,8 @@ def main(argv: cli.Argv = None) -> None:
             blocks.append(f"![{tables.TABLES[name].title}]({name}.png)")
     main_tables = overview(results)
     machines = sorted({f"{result['device']}, {result['precision']}" for result in results if "device" in result})
-    page = ["# Results", NOTE, f"Hardware: {escape('; '.join(machines))}.", *main_tables, *training(results)]
+    page = ["# Results", NOTE, f"Hardware: {escape('; '.join(machines))}.", *main_tables]
+    page += [*breakdowns(results), *training(results)]
     page += [block for blocks in laid_out.values() for block in blocks]
     runs.write_text(args.runs / "report.md", "\n\n".join(page) + "\n")
     shown = [block for name in args.tables for block in laid_out[name]] or main_tables or training(results)

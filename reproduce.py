@@ -36,6 +36,7 @@ class Runner:
         self.args, self.places, self.home = args, places, args.out / f"seed{seed}"
         self.shared = ["--preset", args.preset, "--seed", str(seed), "--device", args.device]
         self.shared += ["--precision", args.precision, "--up-axis", args.up_axis]
+        self.jobs = plan.roles(places)
         self.done: set[Path] = set()
 
     def stage(self, script: str, folder: Path, flags: list[str]) -> Path:
@@ -45,15 +46,23 @@ class Runner:
             self.done.add(folder)
         return folder
 
+    def find(self, cell: tables.Cell) -> str | None:
+        """The data set that the cell names. Built-in data, or the user's own folder, stands in where it can."""
+        if cell.stage == "pretrain":
+            return next(iter(self.jobs["scenes" if "detr" in cell.pre else "shapes"]), None)
+        job = {"segment": "segmentation", "detect": "detection"}.get(cell.stage, "classification")
+        hdf5 = ["modelnet40_hdf5"] if (cell.stage, cell.data) == ("robustness", "modelnet40") else []
+        stand_ins = [name for name in self.jobs[job] if name not in plan.OFFICIAL]
+        return next(iter(plan.first(self.places, *hdf5, cell.data, *stand_ins)), None)
+
     def place(self, cell: tables.Cell) -> tuple[str, plan.Place]:
-        """The data set that the cell names. The demo's shapes or the user's own folder stand in for any."""
-        name = next((name for name in ("own", "demo") if name in self.places), cell.data)
-        if name not in self.places:
-            raise ValueError(f"{self.args.data}: has no {cell.data}, which this table is measured on (docs/data.md)")
+        if (name := self.find(cell)) is None:
+            raise ValueError(f"{self.args.data}: has no {cell.data or 'shapes'}, which this table needs (docs/data.md)")
         return name, self.places[name]
 
-    def pretrain(self, flags: dict[str, str]) -> Path:
-        source, given = plan.pretraining_place(self.places).flags, words(flags)
+    def pretrain(self, cell: tables.Cell) -> Path:
+        flags = cell.pretraining(self.args.preset)
+        source, given = self.place(cell._replace(stage="pretrain"))[1].flags, words(flags)
         if flags["method"] == "rae" and flags.get("target") != "points":
             image_model = [f"--vit={self.args.vit}"] if self.args.vit else []
             given.append(f"--tokenizer={self.stage('dvae', self.home / 'dvae', source + image_model)}")
@@ -67,15 +76,15 @@ class Runner:
             home = self.home / f"{flags['method']}-{flags['encoder']}-scratch"
             start = ["--recipe", flags["method"], "--encoder", flags["encoder"]]
         elif cell.stage == "pretrain":
-            return self.pretrain(flags)
+            return self.pretrain(cell)
         else:
-            checkpoint = self.pretrain(flags)
+            checkpoint = self.pretrain(cell)
             home, start = checkpoint.parent, [f"--checkpoint={checkpoint}"]
         (name, place), post = self.place(cell), tables.as_dict(cell.post)
         return self.stage(cell.stage, home / slug(cell.stage, name, flags=post), place.flags + start + words(post))
 
     def draw(self, name: str, table: tables.Table) -> None:
-        cells, place = [cell for *_, cell, _ in table.cells()], plan.pretraining_place(self.places)
+        cells, place = [cell for *_, cell, _ in table.cells()], self.place(tables.Cell(stage="pretrain"))[1]
         if table.picture == "saliency":
             cells = [cell for cell in cells if cell.stage == "saliency"]
             place = self.place(cells[0])[1]
@@ -100,10 +109,13 @@ def main(argv: cli.Argv = None) -> None:
     chosen = {name: table for name, table in tables.TABLES.items() if {name, "all"} & {*args.names}}
     places = plan.survey(args.data, args.preset, args.up_axis)
     runners = [Runner(args, places, seed) for seed in range(args.seeds)]
+    for name, table in list(chosen.items()):
+        if name not in args.names and not all(runners[0].find(cell) for *_, cell, _ in table.cells()):
+            print(f"{name} is left out, for lack of data")
+            del chosen[name]
     cells = [cell for table in chosen.values() for *_, cell, _ in table.cells()]
     for cell in cells:  # missing data is found before any training
-        if cell.stage != "pretrain":
-            runners[0].place(cell)[1].dataset.require_labels()
+        runners[0].place(cell)
 
     args.out.mkdir(parents=True, exist_ok=True)
     asked = args.out / report.ASKED

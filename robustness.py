@@ -9,6 +9,7 @@ The corruptions are ModelNet-C's own files if modelnet_c lies in or beside Model
 from __future__ import annotations
 
 import statistics
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -113,6 +114,12 @@ def main(argv: cli.Argv = None) -> None:
     args = flags.parse_args(argv)
     dataset = stage.labelled_data(args)
     labels, facts = dataset.labels[dataset.test], {"setting": args.setting}
+    if dataset.name == "modelnet40":  # the benchmarks take the first 1,024 of the HDF5 release's 2,048 points
+        facts["release"] = "hdf5" if dataset.points.shape[1] == 2048 else "other"
+        if facts["release"] == "hdf5":
+            dataset = replace(
+                dataset, points=dataset.points[:, :1024], fingerprint=data.digest(dataset.fingerprint, 1024)
+            )
     if args.setting in ROTATIONS:
         cli.refuse(args, ["corrupted", "augment"], f"with --setting {args.setting}")
         augment = ROTATIONS[args.setting]

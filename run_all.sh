@@ -6,15 +6,16 @@ Pre-train Point-RAE and Point-DAE, and evaluate each beside its from-scratch bas
 Run it again to go on: finished stages are skipped and an unfinished one resumes.
 
 bash run_all.sh [--data DIR] [--out DIR] [--preset demo|small|paper] [--seeds N]
-                [--models rae,dae,dgcnn] [--vit NAME|FOLDER|none] [--up-axis x|y|z]
+                [--models rae,dae,dgcnn,detr] [--vit NAME|FOLDER|none] [--up-axis x|y|z] [--extra 'RUN FLAGS']
 
   --data     a folder of official data sets, or one folder of clouds (default: ./data; without it, the demo)
   --out      where runs and report.md go (default: runs/<preset>)
   --preset   default: paper, or demo if there is no data
   --seeds    repeat everything with seeds 0 to N-1 (default: 1)
-  --models   any of rae, dae, dgcnn (the default three), mae, rae-affine, rae-points
+  --models   any of rae, dae, dgcnn, detr (the default four), mae, rae-affine, rae-points
   --vit      the tokenizer's image ViT (default: the paper's; none in small and demo)
   --up-axis  the axis that points up in your own files
+  --extra    flags for the runs that match a pattern, such as 'dae-dgcnn/pretrain --batch-size 64'; may be repeated
 
 Set PYTHON to use your own interpreter instead of .venv.
 TEXT
@@ -22,11 +23,12 @@ TEXT
 fail() { echo "error: $1" >&2; exit 1; }
 
 here=$(cd "$(dirname "${BASH_SOURCE[0]}")" && pwd)
-data='' out='' preset='' seeds=1 models=rae,dae,dgcnn vit='' up_axis=auto
+data='' out='' preset='' seeds=1 models=rae,dae,dgcnn,detr vit='' up_axis=auto extras=()
 while [ $# -gt 0 ]; do
     case $1 in
         -h | --help) usage; exit ;;
         --*=*) set -- "${1%%=*}" "${1#*=}" "${@:2}" ;;
+        --extra) extras+=("${2:?--extra needs a value}"); shift 2 ;;
         --data | --out | --preset | --seeds | --models | --vit | --up-axis)
             [ -n "${2:-}" ] || fail "$1 needs a value"
             name=${1#--}
@@ -35,7 +37,7 @@ while [ $# -gt 0 ]; do
         *) fail "unknown argument $1; see --help" ;;
     esac
 done
-known='(rae|dae|dgcnn|mae|rae-affine|rae-points)'
+known='(rae|dae|dgcnn|detr|mae|rae-affine|rae-points)'
 [[ $models =~ ^$known(,$known)*$ ]] || fail "--models $models: choose from $known"
 [[ $seeds =~ ^[1-9][0-9]*$ ]] || fail "--seeds must be a positive whole number"
 [[ $preset =~ ^(demo|small|paper|)$ ]] || fail "--preset must be demo, small or paper"
@@ -55,42 +57,53 @@ use_python requirements.txt
 # glibc would otherwise return each large tensor's memory to the system, and fault it in again in the next step.
 export MALLOC_MMAP_THRESHOLD_=${MALLOC_MMAP_THRESHOLD_:-1073741824} MALLOC_TRIM_THRESHOLD_=${MALLOC_TRIM_THRESHOLD_:-2147483648}
 
-# Sets pretraining_data, sets, few_shot_sets and data_<set>.
+# Sets the data sets of each job (shapes, scenes, classification, few_shot, segmentation, detection) and data_<set>.
 plan=$("$PYTHON" "$here/plan.py" ${data:+"--data=$data"} --preset "$preset" ${vit:+"--vit=$vit"} --up-axis "$up_axis")
 eval "$plan"
 
-stage() { # SCRIPT RUN FLAGS...
-    printf '\n== %s\n' "$2"
-    "$PYTHON" "$here/$1.py" --out="$home/$2" --preset "$preset" --seed "$seed" --up-axis "$up_axis" "${@:3}"
-}
-evaluate() { # MODEL FLAGS...
-    for set in "${sets[@]}"; do
-        where="data_$set[@]"
-        stage probe "$1/probe-$set" "${!where}" "${@:2}"
-        stage finetune "$1/finetune-$set" "${!where}" "${@:2}"
-        if [[ " ${few_shot_sets[*]} " == *" $set "* ]]; then stage fewshot "$1/fewshot-$set" "${!where}" "${@:2}"; fi
+stage() { # SCRIPT RUN SET FLAGS...
+    local where="data_$3[@]" more=() words rule
+    for rule in "${extras[@]}"; do
+        read -ra words <<< "$rule"
+        if [[ $2 == ${words[0]} ]]; then more+=("${words[@]:1}"); fi
     done
+    printf '\n== %s\n' "$2"
+    "$PYTHON" "$here/$1.py" --out="$home/$2" --preset "$preset" --seed "$seed" --up-axis "$up_axis" \
+        "${!where}" "${@:4}" "${more[@]}" || fail "$2 stopped. To give it a flag, add: --extra '$2 --flag value'"
 }
-pretrain() { # MODEL FLAGS...
-    stage pretrain "$1/pretrain" "${pretraining_data[@]}" "${@:2}"
-    evaluate "$1" --checkpoint="$home/$1/pretrain"
+classify() { # MODEL FLAGS...
+    for set in "${classification[@]}"; do stage probe "$1/probe-$set" "$set" "${@:2}"; done
+    for set in "${classification[@]}"; do stage finetune "$1/finetune-$set" "$set" "${@:2}"; done
+    for set in "${few_shot[@]}"; do stage fewshot "$1/fewshot-$set" "$set" "${@:2}"; done
+}
+segment() { for set in "${segmentation[@]}"; do stage segment "$1/segment-$set" "$set" "${@:2}"; done; }
+detect() { for set in "${detection[@]}"; do stage detect "$1/detect-$set" "$set" "${@:2}"; done; }
+both() { classify "$@"; segment "$@"; }
+pretrain() { # SET EVALUATION MODEL FLAGS...
+    stage pretrain "$3/pretrain" "$1" "${@:4}"
+    "$2" "$3" --checkpoint="$home/$3/pretrain"
 }
 
 for ((seed = 0; seed < seeds; seed++)); do
     home=$out/seed$seed
-    if [ -n "$tokens" ]; then stage dvae dvae "${pretraining_data[@]}" ${vit:+"--vit=$vit"}; fi
+    for from in "${shapes[@]}"; do
+        [ -n "$tokens" ] && stage dvae dvae "$from" ${vit:+"--vit=$vit"}
+        wanted rae && pretrain "$from" both rae-transformer --method rae --tokenizer="$home/dvae"
+        wanted dae && pretrain "$from" both dae-transformer --method dae --encoder transformer
+        wanted dgcnn && pretrain "$from" classify dae-dgcnn --method dae --encoder dgcnn
+        wanted mae && pretrain "$from" both mae-transformer --method mae
+        wanted rae-points && pretrain "$from" both rae-transformer-target-points --method rae --target points
+        wanted rae-affine && pretrain "$from" both rae-transformer-corruption-affine+drop_patch \
+            --method rae --tokenizer="$home/dvae" --corruption affine+drop_patch
+    done
+    for from in "${scenes[@]}"; do
+        wanted detr && pretrain "$from" detect dae-detr --method dae --encoder detr
+    done
 
-    wanted rae && pretrain rae-transformer --method rae --tokenizer="$home/dvae"
-    wanted dae && pretrain dae-transformer --method dae --encoder transformer
-    wanted dgcnn && pretrain dae-dgcnn --method dae --encoder dgcnn
-    wanted mae && pretrain mae-transformer --method mae
-    wanted rae-points && pretrain rae-transformer-target-points --method rae --target points
-    wanted rae-affine && pretrain rae-transformer-corruption-affine+drop_patch \
-        --method rae --tokenizer="$home/dvae" --corruption affine+drop_patch
-
-    [[ $models == *rae* ]] && evaluate rae-transformer-scratch --recipe rae --encoder transformer
-    { wanted dae || wanted mae; } && evaluate dae-transformer-scratch --recipe dae --encoder transformer
-    wanted dgcnn && evaluate dae-dgcnn-scratch --recipe dae --encoder dgcnn
+    [[ $models == *rae* ]] && both rae-transformer-scratch --recipe rae --encoder transformer
+    { wanted dae || wanted mae; } && both dae-transformer-scratch --recipe dae --encoder transformer
+    wanted dgcnn && classify dae-dgcnn-scratch --recipe dae --encoder dgcnn
+    wanted detr && detect dae-detr-scratch --recipe dae --encoder detr
 done
 
 echo

@@ -38,6 +38,8 @@ def main(argv: cli.Argv = None) -> None:
     flags = stage.downstream_parser(__doc__, finetune.Recipe(protocol="linear", votes=0))
     flags.set_defaults(protocol="linear")
     args = flags.parse_args(argv)
+    if args.protocol != "linear":
+        raise ValueError("saliency is measured with a linear head; visualize.py draws that of any classifier")
     dataset = stage.labelled_data(args)
 
     def measure(model: classifier.Classifier, clouds: Tensor, hardware: engine.Hardware) -> dict[str, Any]:
@@ -45,7 +47,10 @@ def main(argv: cli.Argv = None) -> None:
         batches = zip(clouds.to(hardware.device).split(32), labels.split(32), strict=True)
         return {"saliency_cd": torch.cat([coverage(x, saliency(model, x, y)) for x, y in batches]).mean().item()}
 
-    finetune.classify(args, "saliency", dataset, measure, votes=0, points=stage.Start.of(args).config.points)
+    fixed = {"epochs": 300, "lr": 5e-4, "smoothing": 0.0, **finetune.SCHEDULES[args.preset], "votes": 0}
+    finetune.classify(
+        args, "saliency", dataset, measure, **fixed, protocol="linear", points=stage.Start.of(args).config.points
+    )
 
 
 if __name__ == "__main__":

@@ -10,11 +10,9 @@ import numpy as np
 import readers
 from sources import UNLABELLED, Part, Samples, Source, lines
 
-CLASSES = {  # by NYU40 id
-    **{3: "cabinet", 4: "bed", 5: "chair", 6: "sofa", 7: "table", 8: "door", 9: "window", 10: "bookshelf"},
-    **{11: "picture", 12: "counter", 14: "desk", 16: "curtain", 24: "refrigerator", 28: "shower curtain"},
-    **{33: "toilet", 34: "sink", 36: "bathtub", 39: "garbage bin"},
-}
+NAMES = "cabinet,bed,chair,sofa,table,door,window,bookshelf,picture,counter,desk,curtain,refrigerator,shower curtain"
+NAMES += ",toilet,sink,bathtub,garbage bin"
+CLASSES = dict(zip((*range(3, 13), 14, 16, 24, 28, 33, 34, 36, 39), NAMES.split(","), strict=True))  # by NYU40 id
 
 
 def find_list(folder: Path, split: str) -> Path:

@@ -42,7 +42,9 @@ class Segmenter(nn.Module):
 
         self.label = nn.Identity() if sizes.encoder == "pointnet_seg" else models.normed_mlp(categories, 64, slope=0.2)
         if sizes.encoder == "pointnet_seg":
-            self.head = models.mlp(encoder.dim + categories + sum(self.encoder.widths), h, h, h // 2, len(owner), norm=True)
+            self.head = models.mlp(
+                encoder.dim + categories + sum(self.encoder.widths), h, h, h // 2, len(owner), norm=True
+            )
         elif sizes.encoder == "dgcnn_seg":
             self.head = models.normed_mlp(encoder.dim + 64 + sum(self.encoder.widths), h, h, slope=0.2, dropout=0.5)
             self.head.extend([*models.normed_mlp(h, h // 2, slope=0.2), nn.Linear(h // 2, len(owner), bias=False)])
@@ -66,7 +68,9 @@ class Segmenter(nn.Module):
         # Interpolation is linear, so the first Linear moves in front of it: onto m tokens, not n points.
         first: Any = self.propagate[0]
         carried = fps_knn.interpolate(points, centers, F.linear(tokens, first.weight[:, 3:]))
-        return models.pool(pooled, "concat"), [self.propagate[1:](F.linear(points, first.weight[:, :3], first.bias) + carried)]
+        return models.pool(pooled, "concat"), [
+            self.propagate[1:](F.linear(points, first.weight[:, :3], first.bias) + carried)
+        ]
 
     def forward(self, points: Tensor, categories: Tensor) -> Tensor:
         pooled, stages = self.from_tokens(points) if self.encoder.config.on_patches else self.encoder.per_point(points)
@@ -97,4 +101,8 @@ def shape_ious(predicted: Tensor, truth: Tensor, owned: Tensor) -> Tensor:
 def mious(ious: Tensor, categories: Tensor, names: list[str]) -> dict[str, Any]:
     """In percent: the mean over shapes, the mean over the categories that have shapes, and each of those."""
     each = {names[c]: 100 * ious[categories == c].mean().item() for c in categories.unique().tolist()}
-    return {"instance_miou": 100 * ious.mean().item(), "class_miou": sum(each.values()) / len(each), "category_miou": each}
+    return {
+        "instance_miou": 100 * ious.mean().item(),
+        "class_miou": sum(each.values()) / len(each),
+        "category_miou": each,
+    }

@@ -4,14 +4,19 @@ from __future__ import annotations
 
 import argparse
 import hashlib
+from collections.abc import Callable
 from dataclasses import asdict, dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
 import cli
+import corruptions
 import data
+import engine
 import models
 import presets
 import runs
@@ -23,6 +28,19 @@ def load_data(args: argparse.Namespace, scenes: bool = False) -> data.Dataset:
     if args.data is not None and args.out.resolve() == args.data.resolve():
         raise ValueError(f"{args.out}: --out must not be the data folder")
     return data.load(args.data, args.variant, args.up_axis, scenes)
+
+
+def unlabelled(dataset: data.Dataset, size: int, count: int, hardware: engine.Hardware) -> Callable[[Tensor], Tensor]:
+    """A function from indices below `size` to their clouds on the device, for a model that draws `count` points.
+
+    Where the clouds' sizes differ, all are thinned alike, so that the model draws no point twice if it need not.
+    """
+    clouds, stored = hardware.hold(dataset.points[:size]), dataset.points.shape[1]
+    if dataset.sizes is None or dataset.smallest == stored:
+        return partial(hardware.take, clouds)
+    sizes, slots = dataset.sizes.to(hardware.device), torch.arange(stored, device=hardware.device)
+    density = max(dataset.smallest, count)
+    return lambda index: corruptions.resample(hardware.take(clouds, index), density, keep=slots < sizes[index, None])
 
 
 def settings(

@@ -1,4 +1,4 @@
-"""The demo's procedural data: ten classes of objects, each a few primitives of random proportions, and rooms of them."""
+"""The demo's procedural data: ten classes of objects made of a few primitives, and rooms that hold them."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The papers' classification tables and figures: the runs behind each cell, and the figure the paper gives for it.
+"""The papers' tables and figures: the runs behind each cell, and the figure the paper gives for it.
 
 A cell is what its table, its row and its column say together. reproduce.py runs cells; report.py fills them in.
 """
@@ -78,6 +78,7 @@ FEW_SHOT = {
 }
 PROTOCOLS = {"FULL": OURS, "LINEAR": Cell(post="--protocol linear"), "MLP-3": Cell(post="--protocol mlp3")}
 RAE = Cell("--method rae", stage="finetune", data="pb_t50_rs")
+PARTS = Cell(stage="segment", data="shapenetpart")
 KINDS = "scale", "jitter", "dropout_global", "dropout_local", "add_global", "add_local", "rotate"
 LOSS = {"Final loss": Cell(stage="pretrain", metric="loss")}
 
@@ -127,6 +128,12 @@ TABLES = {
         ("ModelNet40, Point-DAE", Cell(data="modelnet40"), 91.6, 89.3),
         ("OBJ-BG, from scratch", Cell(data="obj_bg", scratch=True), 79.9, 79.4),
         ("OBJ-BG, Point-DAE", Cell(data="obj_bg"), 88.3, 85.6)]),
+    "dae-7": Table("Point-DAE, Table VII: instance mIoU on ShapeNetPart", PARTS._replace(metric="instance_miou"),
+        {"PointNet": pre("--encoder pointnet_seg"), "DGCNN": pre("--encoder dgcnn_seg"), "Transformer": ST}, [
+        ("From scratch", SCRATCH, 82.2, 85.2, 85.1), ("Point-DAE", OURS, 84.8, 86.0, 86.4)]),
+    "dae-8": Table("Point-DAE, Table VIII: ScanNet", Cell("--encoder detr", stage="detect", data="scannet"),
+        {"AP25": Cell(metric="ap25"), "AP50": Cell(metric="ap50")}, [
+        ("From scratch", SCRATCH, 62.1, 37.9), ("Point-MAE", MAE, 63.3, 40.4), ("Point-DAE", OURS, 64.1, 42.8)]),
     "dae-9a": Table("Point-DAE, Table IX (a): few-shot on ModelNet40", Cell(data="modelnet40"), FEW_SHOT, [
         ("PointNet from scratch", POINTNET.merge(SCRATCH), 52.0, 57.8, 46.6, 35.2),
         ("PointNet, Point-DAE", POINTNET, 93.0, 94.9, 86.7, 92.1),
@@ -226,6 +233,9 @@ TABLES = {
         ("(b)", Cell(post="--readout b"), 90.28, 78.38, 83.10),
         ("(c)", Cell(post="--readout c"), 89.07, 78.55, 83.06),
         ("(d)", Cell(post="--readout d"), 89.89, 78.53, 83.16)]),
+    "rae-6": Table("Point-RAE, Table 6: ShapeNetPart", RAE.merge(PARTS),
+        {"Class mIoU": Cell(metric="class_miou"), "Instance mIoU": Cell(metric="instance_miou")}, [
+        ("From scratch", SCRATCH, 83.42, 85.10), ("Point-RAE", OURS, 84.71, 86.28)]),
     "rae-7": Table("Point-RAE, Table 7: mask ratio, on PB-T50-RS", RAE, PROTOCOLS, [
         ("0.2", pre("--mask-ratio 0.2"), 89.34, 77.65, 82.34),
         ("0.4", pre("--mask-ratio 0.4"), 89.21, 77.81, 82.26),

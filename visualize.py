@@ -1,9 +1,10 @@
-"""Pictures: the corruptions, a model's reconstructions, saliency maps and loss curves.
+"""Pictures: the corruptions, a model's reconstructions, saliency maps, loss curves, and predicted parts and boxes.
 
 python visualize.py corruptions --out gallery.png
 python visualize.py reconstruct runs/dae runs/rae --data data/ShapeNet55 --out rebuilt.png
 python visualize.py saliency runs/dae-saliency --data data/ScanObjectNN --out saliency.png
 python visualize.py curves runs/dae runs/rae --out curves.png
+python visualize.py predictions parts.npz --out parts.png
 
 Without --data, the built-in shapes are drawn.
 """
@@ -16,6 +17,7 @@ import textwrap
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -25,17 +27,22 @@ import corruptions
 import data
 import fps_knn
 import models
+import own_folder
 import point_dae
 import point_rae
 import pretrain
+import readers
 import runs
 import saliency
+
+SHOWN_SCORE = 0.3
 
 
 class Panel(NamedTuple):
     title: str
     points: Tensor  # (n, 3)
     scores: Tensor | None = None  # (n,), for colour; without them colour shows depth
+    colours: str = "coolwarm"
 
 
 def new_figure(rows: int, columns: int, width: float, height: float) -> tuple[Any, Any]:
@@ -57,9 +64,7 @@ def draw_clouds(grid: list[list[Panel]], labels: list[str] | None = None) -> Any
         for ax, panel in zip(axes[i], row, strict=False):
             x, y, depth = (panel.points.float() @ camera).T
             order, reach = depth.argsort(), max(1.0, 1.03 * float(torch.cat([x, y]).abs().max()))
-            shade, colours = (
-                (depth, "viridis") if panel.scores is None else (panel.scores.argsort().argsort(), "coolwarm")
-            )
+            shade, colours = (depth, "viridis") if panel.scores is None else (panel.scores, panel.colours)
             ax.scatter(x[order], y[order], c=shade[order], cmap=colours, s=max(2500 / len(x), 3), linewidths=0)
             ax.set(xlim=(-reach, reach), ylim=(-reach, reach))
             ax.set_title(panel.title, fontsize=9, parse_math=False)
@@ -112,8 +117,7 @@ def rebuild(run: Path, clouds: Tensor, tokenizer: Path | None) -> tuple[Tensor, 
         raise ValueError(f"{run}: has no decoder; reconstructions need a self-supervised run of pretrain.py")
     rae, settings = checkpoint["method"] == "rae", checkpoint["settings"]
     config = (point_rae.Config if rae else point_dae.Config)(**checkpoint["model"])
-    model = pretrain.build(checkpoint["method"], models.EncoderConfig(**checkpoint["encoder"]), config).eval()
-    model.load_state_dict(checkpoint["weights"])
+    model = models.restore(point_rae.PointRAE if rae else point_dae.build, config, checkpoint)
     teacher = find_tokenizer(run, checkpoint, tokenizer) if rae and checkpoint["model"]["target"] == "tokens" else None
     corruption = settings.get("config", {}).get("corruption", "drop_patch")
     output = pretrain.forward(model, clouds, corruption, teacher.tokenize if teacher else None)
@@ -150,7 +154,7 @@ def saliency_maps(args: argparse.Namespace) -> Any:
         titles = [
             f"{dataset.classes[y]}, CD {cd:.1f}" for y, cd in zip(truth, saliency.coverage(points, scores), strict=True)
         ]
-        grid.append(list(map(Panel, titles, points, scores)))
+        grid.append(list(map(Panel, titles, points, scores.argsort().argsort())))
         labels.append(run_name(checkpoint["settings"]))
     return draw_clouds(grid, labels)
 
@@ -160,7 +164,9 @@ def curves(args: argparse.Namespace) -> Any:
     logs = {run: runs.read_log(run) for run in args.runs}
     if empty := [run for run, log in logs.items() if not log or "epoch" not in log[0]]:
         raise ValueError(f"{empty[0]}: has no log.jsonl of epochs")
-    keys = list(dict.fromkeys(key for log in logs.values() for line in log for key in line if key != "epoch"))
+    keys = list(
+        dict.fromkeys(key for log in logs.values() for line in log for key in line if isinstance(line[key], float))
+    )
     figure, axes = new_figure(math.ceil(len(keys) / 3), min(len(keys), 3), 4, 3.2)
     lines = {}
     for ax, key in zip(axes.flat, keys, strict=False):
@@ -175,9 +181,40 @@ def curves(args: argparse.Namespace) -> Any:
     return figure
 
 
+def predictions(args: argparse.Namespace) -> Any:
+    """The parts, or seen from above the boxes, of the first --count files in an output of predict.py."""
+    from matplotlib.patches import Rectangle
+
+    if len(args.runs) != 1 or not own_folder.is_prediction(args.runs[0]) or "offsets" not in np.load(args.runs[0]):
+        raise ValueError(f"{args.runs[0]}: give one .npz that predict.py wrote with a segmenter or a detector")
+    arrays = dict(np.load(args.runs[0]))
+    shown = [(Path(file), slice(*arrays["offsets"][i : i + 2])) for i, file in enumerate(arrays["files"][: args.count])]
+    if "parts" in arrays:
+        panels = []
+        for file, rows in shown:
+            labelled = np.c_[readers.upright(arrays["points"][rows], file, args.up_axis), arrays["parts"][rows]]
+            cloud = torch.from_numpy(readers.prepare(labelled, channels=4))
+            panels.append(Panel(file.name, cloud[:, :3], cloud[:, 3].unique(return_inverse=True)[1], "Dark2"))
+        return draw_clouds([panels[i : i + 6] for i in range(0, len(panels), 6)])
+    figure, axes = new_figure(1, len(shown), 6, 6)
+    for ax, (file, rows) in zip(axes[0], shown, strict=True):
+        cloud = readers.read(file, "y")
+        x, y, z = cloud[:: len(cloud) // 20_000 + 1].T
+        ax.scatter(x, y, c=-z, s=2, cmap="gray", alpha=0.5, linewidths=0)
+        ax.set(aspect="equal", xlabel="metres")
+        ax.set_title(f"{file.name}: boxes that score over {SHOWN_SCORE}", fontsize=9, parse_math=False)
+        for box, label, score in zip(*(arrays[name][rows] for name in ("boxes", "labels", "scores")), strict=True):
+            if score > SHOWN_SCORE:
+                corner, colour = box[:2] - box[3:5] / 2, f"C{np.unique(arrays['labels']).tolist().index(label)}"
+                ax.add_patch(Rectangle(corner, box[3], box[4], fill=False, color=colour, linewidth=1.5))
+                ax.text(*corner, f"{label} {score:.2f}", color=colour, fontsize=7, va="top", parse_math=False)
+    return figure
+
+
 @cli.command
 def main(argv: cli.Argv = None) -> None:
     pictures = {"corruptions": gallery, "reconstruct": reconstructions, "saliency": saliency_maps, "curves": curves}
+    pictures["predictions"] = predictions
     flags = cli.parser(__doc__)
     flags.add_argument("picture", choices=pictures)
     flags.add_argument("runs", type=Path, nargs="*", metavar="RUN", help="a row or a line for each")
