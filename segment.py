@@ -33,13 +33,14 @@ class Recipe(engine.Schedule):
     clip: float = 10
     augment: Annotated[str, "augmentation; zoom is ×0.8 to 1.25 and nudge ±0.1"] = "zoom+nudge"
     regressor: Annotated[bool, "take the cloud's feature from Point-RAE's regressor, if there is one"] = True
-    hidden: int = 256
+    within_category: Annotated[bool, "the loss ranks a point's part among its category's only"] = False
+    hidden: Annotated[int, "the head's layers are multiples of this"] = 256
 
 
 SCHEDULES: dict[str, dict[str, Any]] = {
     "paper": {},
-    "small": {"epochs": 100, "lr": 3e-3, "hidden": 64, "evaluate_every": 10},
-    "demo": {"epochs": 5, "lr": 5e-3, "hidden": 16, "batch_size": 32, "evaluate_every": 3},
+    "small": {"epochs": 100, "batch_size": 8, "lr": 2e-3, "hidden": 32, "within_category": True, "evaluate_every": 10},
+    "demo": {"epochs": 5, "lr": 5e-3, "hidden": 16, "within_category": True, "batch_size": 32, "evaluate_every": 3},
 }
 
 
@@ -103,6 +104,7 @@ def main(argv: cli.Argv = None) -> None:
             points, labels, counts, category = (hardware.take(x, batch) for x in train)
             chosen = draw(counts, sizes.points)
             logits = model(corruptions.augment(fps_knn.gather(points, chosen), recipe.augment), category)
+            logits = model.restrict(logits, category) if recipe.within_category else logits
             return {"loss": F.cross_entropy(logits.flatten(0, 1).float(), labels.gather(1, chosen).flatten().long())}
 
         def evaluate(last: bool) -> dict[str, Any]:

@@ -78,12 +78,15 @@ class Segmenter(nn.Module):
         shared = torch.cat([pooled, self.label(one_hot)], -1)
         return models.on_concat(self.head, shared[:, None], torch.cat(stages, -1))
 
+    def restrict(self, logits: Tensor, categories: Tensor) -> Tensor:
+        """Rule out the parts of other categories."""
+        return logits.masked_fill(self.owner != categories[:, None, None], -torch.inf)
+
     def predict(self, points: Tensor, categories: Tensor) -> Tensor:
         """(b, n) logit indices, each within its category. The network sees the first points, as many as it was
         trained on, and any others take their nearest one's part."""
         seen = points[:, : self.encoder.config.points]
-        foreign = self.owner != categories[:, None, None]
-        parts = self(seen, categories).masked_fill(foreign, -torch.inf).argmax(-1)
+        parts = self.restrict(self(seen, categories), categories).argmax(-1)
         return parts if seen.shape == points.shape else parts.gather(1, fps_knn.nearest(points, seen))
 
 
