@@ -157,3 +157,50 @@ def write_scanobjectnn(root, **sizes):
         for split, points, labels in splits(**sizes):
             write_hdf5(root / "h5_files" / name.format(split.replace("train", "training")), points + offset, labels)
     return root
+
+
+def write_parts(root, release="normal", n=160):
+    """Three categories. `normal` and `hdf5` number parts across categories; `v0` from 1 in each."""
+    rng, names = np.random.default_rng(0), NAMES[:3]
+    (root / "train_test_split").mkdir(parents=True)
+    (root / ("all_object_categories.txt" if release == "hdf5" else "synsetoffset2category.txt")).write_text(
+        "".join(f"{name.title()}\t0{i}\n" for i, name in enumerate(names))
+    )
+    for split, count in ("train", 9), ("val", 3), ("test", 6):
+        categories = np.arange(count) // (count // 3)
+        points, parts = map(np.stack, zip(*(synthetic.shape(names[c], n, rng) for c in categories), strict=True))
+        parts += 1 if release == "v0" else 3 * categories[:, None]
+        entries = [f"shape_data/0{c}/{split}{i}" for i, c in enumerate(categories)]
+        (root / "train_test_split" / f"shuffled_{split}_file_list.json").write_text(json.dumps(entries))
+        if release == "hdf5":
+            write_hdf5(root / f"ply_data_{split}0.h5", points, categories[:, None])
+            with h5py.File(root / f"ply_data_{split}0.h5", "a") as file:
+                file["pid"] = parts.astype(np.uint8)
+            continue
+        for i, c in enumerate(categories):
+            files = {f"{split}{i}.txt": np.c_[with_normals(points[i]) if release == "normal" else points[i], parts[i]]}
+            if release == "v0":
+                files = {f"points/{split}{i}.pts": points[i], f"points_label/{split}{i}.seg": parts[i]}
+            for name, table in files.items():
+                (root / f"0{c}" / name).parent.mkdir(parents=True, exist_ok=True)
+                np.savetxt(root / f"0{c}" / name, table, "%d" if name.endswith("seg") else "%.6f")
+    return root
+
+
+def write_scannet(root, n=1024):
+    """Four training and two validation scans, the first of each without boxes, and two frames of every scan."""
+    rng, nyu = np.random.default_rng(0), np.array([5, 39, 6, 7])
+    for folder in "meta_data", "scannet_train_detection_data":
+        (root / folder).mkdir(parents=True)
+    for split, numbers in ("train", range(4)), ("val", range(4, 6)):
+        scans = [f"scene{number:04}_00" for number in numbers]
+        (root / "meta_data" / f"scannetv2_{split}.txt").write_text("\n".join(scans))
+        for scan in scans:
+            points, boxes = synthetic.room(n + 8 * int(scan[8]), rng)
+            boxes = np.array([[*box[:6], nyu[box[6]]] for box in boxes if scan != scans[0]])
+            np.save(root / "scannet_train_detection_data" / f"{scan}_vert.npy", with_normals(points).astype(np.float32))
+            np.save(root / "scannet_train_detection_data" / f"{scan}_bbox.npy", boxes)
+            for frame in f"{scan}/0.npy", f"{scan[:-1]}1/100.npy":
+                (root / "frames" / frame).parent.mkdir(parents=True)
+                np.save(root / "frames" / frame, with_normals(points[:n]))
+    return root

@@ -9,9 +9,11 @@ import torch
 from support import SHARED, Trap, needs_shared, write_folder, write_modelnet
 
 import data
+import engine
 import layouts
 import readers
 import sources
+import stage
 
 
 def normalised(points):
@@ -172,3 +174,24 @@ def test_sampling_is_cached_for_large_sets(monkeypatch):
     assert torch.equal(sampled[-2:], data.to_count(points[-2:], 300))
     monkeypatch.setattr(data, "to_count", None)
     assert torch.equal(data.at_count(dataset, 300, torch.device("cpu")), sampled)
+
+
+def test_dated_file_names_are_not_taken_for_shapenet(tmp_path):
+    for file in list(write_folder(tmp_path).rglob("*.npy")):
+        file.rename(file.with_name(f"03042024-{file.name}"))
+    assert (data.load(tmp_path).train_size, data.load(tmp_path).test_size) == (12, 6)
+
+
+def test_text_clouds_beside_a_subfolder_are_not_dropped(tmp_path):
+    (tmp_path / "old").mkdir()
+    for name in "a.txt", "old/b.txt":
+        np.savetxt(tmp_path / name, support.clouds([0])[0])
+    with pytest.raises(ValueError, match=r"a\.txt: lies outside"):
+        data.load(tmp_path)
+
+
+def test_one_large_cloud_does_not_fill_the_others_with_repeats(tmp_path):
+    for i, size in enumerate([128, 128, 5000]):
+        np.save(tmp_path / f"{i}.npy", support.clouds([i], size)[0])
+    batch = stage.unlabelled(data.load(tmp_path), 3, 128, engine.Hardware("cpu"))(torch.arange(3))
+    assert [len(cloud.unique(dim=0)) for cloud in batch] == [128] * 3 == [len(cloud) for cloud in batch]

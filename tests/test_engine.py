@@ -12,6 +12,7 @@ import pytest
 import torch
 from support import demo, refused, result, same_weights, script, write_folder
 
+import detect
 import dvae
 import engine
 import fewshot
@@ -20,13 +21,24 @@ import models
 import pretrain
 import probe
 import runs
+import segment
 
 CPU = engine.Hardware("cpu", "fp32")
 
 
-def test_schedule_warms_up_for_ten_epochs_of_300():
-    rates = [engine.Schedule(lr=1e-3).learning_rate(epoch / 300) for epoch in (0, 5, 10, 150, 300)]
-    assert rates == pytest.approx([1e-6, 5.005e-4, 1e-6 + 9.99e-4 * (1 + math.cos(math.pi / 30)) / 2, 5.005e-4, 1e-6])
+@pytest.mark.parametrize(("epochs", "warmup"), [(300, 10), (1200, 10), (150, 10), (15, 0.5)])
+def test_schedule(epochs, warmup):
+    rates = [engine.Schedule(epochs).learning_rate(at / epochs) for at in (0, warmup / 2, warmup, epochs / 2, epochs)]
+    peak = 1e-6 + 9.99e-4 * (1 + math.cos(math.pi * warmup / epochs)) / 2
+    assert rates == pytest.approx([1e-6, 5.005e-4, peak, 5.005e-4, 1e-6])
+
+
+def test_one_bad_step_in_an_epoch_of_one_step_is_only_skipped():
+    model, factors = torch.nn.Linear(1, 1), iter([1, math.nan, 1])
+    log = engine.train(
+        model, lambda *_: {"loss": model(torch.ones(1)).sum() * next(factors)}, 2, engine.Schedule(3), CPU, 0
+    )
+    assert log[2]["loss"] < log[0]["loss"]
 
 
 def test_each_sample_is_seen_once_per_epoch_and_a_partial_batch_is_dropped():
@@ -81,13 +93,15 @@ def stop_at(monkeypatch, step, error=KeyboardInterrupt):
     monkeypatch.setattr(engine.Stepper, "__call__", stopping)
 
 
-@pytest.mark.parametrize("name", ["dvae", "rae", "dgcnn in fp16", "finetune"])
+@pytest.mark.parametrize("name", ["dvae", "rae", "dgcnn in fp16", "finetune", "segment", "detect"])
 def test_a_resumed_run_equals_an_unbroken_one(tmp_path, trained, monkeypatch, capsys, name):
     stage, *flags = {
         "dvae": [dvae],
         "rae": [pretrain, "--method", "rae", "--tokenizer", trained / "dvae", "--pose", "random"],
         "dgcnn in fp16": [pretrain, "--encoder", "dgcnn", "--precision", "fp16"],
         "finetune": [finetune, "--checkpoint", trained / "rae", "--rsmix"],
+        "segment": [segment],
+        "detect": [detect, "--batch-size", 25],
     }[name]
     flags += ["--epochs", 2, "--device", "cpu"]
     whole = demo(stage, tmp_path / "whole", *flags)

@@ -82,7 +82,7 @@ def backward_on_meta(model, loss):
     assert any(parameter.grad is not None for parameter in model.parameters())
 
 
-@pytest.mark.parametrize("name", models.PAPER_ENCODERS)
+@pytest.mark.parametrize("name", list(models.PAPER_ENCODERS))
 def test_point_dae_never_waits_for_the_device(name):
     config = point_dae.default_config(name)
     model = pretrain.build("dae", presets.encoder("demo", name, "dae"), config)

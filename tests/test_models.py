@@ -1,3 +1,4 @@
+import importlib
 import shutil
 import subprocess
 import sys
@@ -74,7 +75,10 @@ def test_a_feature_depends_on_its_own_cloud_alone(name):
     features = encoder(points)
     assert features.shape == (3, encoder.dim) and not torch.allclose(features[0], features[1])
     torch.testing.assert_close(encoder(points[1:2]), features[1:2])
-    if name != "pointnet2":  # its ball query goes by index. FPS starts from the first point, which stays.
+    if name not in (
+        "pointnet2",
+        "detr",
+    ):  # their ball query goes by index. FPS starts from the first point, which stays.
         torch.testing.assert_close(encoder(torch.cat([points[:, :1], points[:, 1:].flip(1)], 1)), features)
 
 
@@ -157,13 +161,16 @@ USES = {
     "point_dae": "point_dae.build(models.load_encoder(sys.argv[1]), point_dae.Config())(x).losses['loss']",
     "point_rae": "point_rae.PointRAE(models.load_encoder(sys.argv[1]), point_rae.Config(target='points'))(x).regressed",
     "classifier": "classifier.Classifier(models.load_encoder(sys.argv[1]), classifier.Config(3))(x)",
+    "segmenter": "segmenter.Segmenter(models.load_encoder(sys.argv[1]), segmenter.Config(((0, 1),)))(x, torch.zeros(2))",
+    "boxes": "boxes.overlap(torch.rand(6), torch.rand(6))[1]",
+    "detr": "detr.Detector(models.build_encoder(models.EncoderConfig('detr', 128, 24, 1)), detr.Config(3, 4, 1))(x).boxes",
     "tokenizer": "tokenizer.Tokenizer(tokenizer.Config(codes=8, hidden=4, vit_depth=0))(x, 0)['loss']",
 }
 
 
 @pytest.mark.parametrize("name", USES)
 def test_a_file_works_with_only_those_its_docstring_names(name, trained, tmp_path):
-    sentence = sys.modules[name].__doc__.split("Copy this file")[1].split(". ")[0].split(".\n")[0]
+    sentence = importlib.import_module(name).__doc__.split("Copy this file")[1].split(". ")[0].split(".\n")[0]
     files = [name, *(word.split(".")[0] for word in sentence.split() if ".py" in word)]
     for file in files:
         shutil.copy(ROOT / f"{file}.py", tmp_path)

@@ -1,11 +1,17 @@
 import re
 
 import pytest
-from support import ROOT, refused, result
+from support import ROOT, refused, result, write_modelnet
 
+import detect
+import fewshot
+import finetune
+import pretrain
 import report
 import reproduce
 import runs
+import segment
+import synthetic
 import tables
 import visualize
 
@@ -75,21 +81,15 @@ def test_the_docs_list_every_table():
 
 
 def test_a_table_without_its_data_is_refused_before_training(tmp_path):
-    from support import write_modelnet
-
     flags = ["--data", write_modelnet(tmp_path / "m", "dat"), "--out", tmp_path / "runs", "--preset", "demo"]
     assert "has no obj_bg" in refused(reproduce, "dae-3", "dae-15", *flags) and not (tmp_path / "runs").exists()
 
 
 @pytest.mark.slow
 def test_every_table_and_figure_at_demo_size(tmp_path, monkeypatch):
-    import fewshot
-    import finetune
-    import pretrain
-    import synthetic
-
     monkeypatch.setattr(synthetic.shapes, "__defaults__", (20, 2, 128))
-    for stage, epochs in (pretrain, 2), (finetune, 1), (fewshot, 1):
+    monkeypatch.setattr(synthetic.rooms, "__defaults__", (8, 4, 512))
+    for stage, epochs in (pretrain, 2), (finetune, 1), (fewshot, 1), (segment, 1), (detect, 1):
         monkeypatch.setitem(stage.SCHEDULES, "demo", stage.SCHEDULES["demo"] | {"epochs": epochs, "batch_size": 100})
     monkeypatch.setattr(fewshot, "FOLDS", 2)
     reproduce.main(["all", "--preset", "demo", "--out", tmp_path])

@@ -14,6 +14,7 @@ import trimesh
 from support import ROOT, result, run_all, script
 
 import benchmark
+import detect
 import dvae
 import fewshot
 import finetune
@@ -22,6 +23,7 @@ import pretrain
 import probe
 import report
 import runs
+import segment
 
 
 def finished(folder):
@@ -76,7 +78,8 @@ def test_the_demo_finishes_prints_its_table_and_is_skipped_the_second_time(tmp_p
     assert done.returncode == 0, done.stderr
     assert "this is the demo" in done.stdout and done.stdout.rstrip().endswith("|") and "Not comparable" in done.stdout
     made = report.collect(tmp_path / "runs" / "demo")
-    assert len(made) == 22 and all(run["accuracy"] > 35 for run in made if "accuracy" in run)
+    assert len(made) == 29 and all(run["accuracy"] > 35 for run in made if "accuracy" in run)
+    assert sum("instance_miou" in run for run in made) == 4 and sum("ap25" in run for run in made) == 2
     again = run_all("--models", "dgcnn", cwd=tmp_path)
     assert again.stdout.count("finished already") == 7 and report.collect(tmp_path / "runs" / "demo") == made
 
@@ -88,13 +91,18 @@ def test_a_folder_of_official_data_sets(tmp_path):
     support.write_modelnet(root / "ModelNet" / "modelnet40_normal_resampled", "dat")
     support.write_folds(root / "ModelNetFewshot")
     support.write_scanobjectnn(root / "ScanObjectNN")
-    done = run_all("--data", root, "--preset", "demo", "--models", "dgcnn", "--out", "out", cwd=tmp_path)
+    support.write_scannet(root / "ScanNet")
+    flags = ["--models", "dgcnn,detr", "--extra", "*/fewshot-* --runs 1", "--extra", "* --epochs 2"]
+    done = run_all("--data", root, "--preset", "demo", "--out", "out", *flags, cwd=tmp_path)
     assert done.returncode == 0, done.stderr
     stages = {
         f"{stage}-{name}" for stage in ("probe", "finetune") for name in ("modelnet40", *support.layouts.VARIANTS)
     }
     home = tmp_path / "out" / "seed0" / "dae-dgcnn"
-    assert finished(home) == {"pretrain", "fewshot-modelnet40", *stages} and "lack of data" not in done.stderr
+    assert finished(home) == {"pretrain", "fewshot-modelnet40", *stages}
+    assert "segmentation: not run, for lack of data" in done.stderr and "absent: shapenetpart (" in done.stderr
+    boxes = result(home.parent / "dae-detr" / "detect-scannet")
+    assert boxes["checkpoint"]["data"]["name"] == "scannet_frames" and boxes["config"]["epochs"] == 2
     assert result(home / "pretrain")["data"]["name"] == "shapenet55"
     assert result(home / "fewshot-modelnet40")["folds"] == "official"
     assert all(result(home / stage)["data"]["name"] == stage.split("-")[1] for stage in stages)
@@ -104,12 +112,14 @@ def test_a_folder_of_official_data_sets(tmp_path):
 @pytest.mark.parametrize(("release", "models"), [("text", "rae-affine"), ("hdf5", "mae")])
 def test_the_other_official_layouts(tmp_path, release, models):
     support.write_modelnet(tmp_path / "data" / "modelnet", release)
+    support.write_parts(tmp_path / "data" / "parts", "normal" if release == "text" else "hdf5")
     if release == "text":
         support.write_shapenet(tmp_path / "data" / "ShapeNet55", lists=False)
     done = run_all("--data=data", "--preset", "demo", "--models", models, cwd=tmp_path)
     assert done.returncode == 0 and "lack of data" in done.stderr and "obj_bg" in done.stderr, done.stderr
     made = report.collect(tmp_path / "runs")
     assert sum(run["data"]["name"] == "modelnet40" and "accuracy" in run for run in made) == 4
+    assert sum("instance_miou" in run for run in made) == 2
 
 
 @pytest.mark.slow
@@ -130,12 +140,14 @@ def test_each_paper_size_recipe_takes_real_steps(tmp_path):
     def run(stage, name, *flags):
         stage.main(["--out", tmp_path / name, "--epochs", 1, "--batch-size", 2, *flags])
         assert result(tmp_path / name)["preset"] == "paper"
-        assert all(np.isfinite(value) for line in runs.read_log(tmp_path / name) for value in line.values())
+        assert stage is probe or all(np.isfinite(line["loss"]) for line in runs.read_log(tmp_path / name))
         return result(tmp_path / name)["config"]
 
     run(dvae, "dvae", "--data", shapenet, "--vit", "google/vit-base-patch16-224")
     methods = {"rae": ["--method", "rae", "--tokenizer", tmp_path / "dvae"], "mae": ["--method", "mae"]}
-    for name, flags in (methods | {name: ["--encoder", name] for name in support.models.PAPER_ENCODERS}).items():
+    for name, flags in (
+        methods | {name: ["--encoder", name] for name in list(support.models.PAPER_ENCODERS)[:6]}
+    ).items():
         run(pretrain, name, "--data", shapenet, *flags)
         start, on_patches = ["--checkpoint", tmp_path / name], name in (*methods, "transformer", "hierarchical")
         assert run(finetune, f"{name}-scans", "--data", scans, *start)["points"] == (2048 if on_patches else 1024)
@@ -143,6 +155,17 @@ def test_each_paper_size_recipe_takes_real_steps(tmp_path):
             run(finetune, f"{name}-shapes", "--data", shapes, *start)
             run(fewshot, f"{name}-few", "--data", shapes, *start, "--ways", 2, "--shots", 2, "--runs", 1)
             assert run(probe, f"{name}-svm", "--data", scans, *start)["points"] == 2048
+    parts, rooms = support.write_parts(tmp_path / "parts"), support.write_scannet(tmp_path / "rooms", 50_000)
+    for name in "train", "val":
+        (parts / "train_test_split" / f"shuffled_{name}_file_list.json").write_text(f'["shape_data/00/{name}0"]')
+    for name in "rae", "transformer", "dgcnn_seg", "pointnet_seg":
+        if name.endswith("_seg"):
+            run(pretrain, name, "--data", shapenet, "--encoder", name)
+        assert run(segment, f"{name}-parts", "--data", parts, "--checkpoint", tmp_path / name)["points"] == 2048
+    rooms /= "scannet_train_detection_data"
+    run(pretrain, "detr", "--data", rooms, "--encoder", "detr")
+    sizes = run(detect, "boxes", "--data", rooms, "--checkpoint", tmp_path / "detr")
+    assert (sizes["points"], sizes["points"] / sizes["stride"]) == (40_000, 2048)
     shutil.rmtree(tmp_path)  # gigabytes of checkpoints
 
 

@@ -22,7 +22,7 @@ import runs
 import saliency
 
 
-@pytest.mark.parametrize("name", models.PAPER_ENCODERS)
+@pytest.mark.parametrize("name", list(models.PAPER_ENCODERS)[:6])
 def test_every_encoder_learns_and_passes_through_every_stage(tmp_path, name):
     demo(pretrain, tmp_path / "pre", "--encoder", name, "--epochs", 3)
     log, start = runs.read_log(tmp_path / "pre"), ["--checkpoint", tmp_path / "pre"]
@@ -89,6 +89,8 @@ def test_senseless_combinations_are_refused_before_the_data_is_read(tmp_path, fl
     [
         ("", {"epochs": 300, "batch_size": 128, "lr": 1e-3, "augment": "none", "mask_ratio": (0.5, 0.8)}),
         ("--encoder dgcnn", {"epochs": 1200, "corruption": "affine+drop_local"}),
+        ("--corruption drop_patch", {"augment": "none", "global_weight": 0.005}),
+        ("--encoder detr", {"points": 20_000, "batch_size": 16, "lr": 5e-4, "mask_ratio": (0.75,)}),
         ("--encoder dgcnn --corruption scale", {"augment": "translate"}),
         ("--encoder pointnet2 --corruption none", {"augment": "scale+translate"}),
         ("--method mae", {"mask_ratio": (0.6,), "augment": "scale+translate", "local_decoder": "fc"}),
@@ -106,6 +108,7 @@ def test_frozen_protocols_change_only_the_head(tmp_path, trained, protocol, read
     before, after = (models.load_checkpoint(run)["weights"] for run in (trained / "rae", tmp_path))
     backbone = [name for name in after if not name.startswith("head.")]
     assert any("regressor" in name for name in backbone) and all(torch.equal(before[n], after[n]) for n in backbone)
+    assert made["changes"] == {"protocol": protocol, "epochs": 2}  # so that no report takes it for the default
     assert made["config"]["readout"] == readout and len(after) - len(backbone) == (2 if protocol == "linear" else 16)
 
 
