@@ -188,8 +188,10 @@ def assemble(source: sources.Source, array: Tensor, facts: dict[str, Any]) -> Da
             [boxes + [[0, 0, 0, 1, 1, 1, -1]] * (most - len(boxes)) for boxes in labels]
         ).float()
         labels = [sources.UNLABELLED] * len(labels)
-    named = source.name, source.classes, array[..., :3], torch.tensor(labels)
-    return Dataset(*named, facts["train_size"], facts["fingerprint"], source.normalized, **extras)
+    points, size, fingerprint = array[..., :3], facts["train_size"], facts["fingerprint"]
+    return Dataset(
+        source.name, source.classes, points, torch.tensor(labels), size, fingerprint, source.normalized, **extras
+    )
 
 
 def load(root: Path | None, variant: str | None = None, up_axis: str = "auto", scenes: bool = False) -> Dataset:

@@ -672,8 +672,9 @@ class DetrEncoder(Encoder):
         self.embed = normed_mlp(3, w // 4, w // 2, w)
         layers = (DetrLayer(w, config.heads, w // 2, config.dropout) for _ in range(config.depth))
         self.layers = nn.Sequential(*layers)
-        for linear in self.embed[::3]:
-            nn.init.kaiming_normal_(cast(Tensor, linear.weight))
+        for layer in self.embed:
+            if isinstance(layer, nn.Linear):
+                nn.init.kaiming_normal_(layer.weight)
 
     def group(self, points: Tensor) -> fps_knn.Groups:
         return fps_knn.group(points, self.config.patches, self.config.neighbours, self.config.radius)

@@ -39,8 +39,12 @@ class Recipe(engine.Schedule):
 
 SCHEDULES: dict[str, dict[str, Any]] = {
     "paper": {},
-    "small": {"epochs": 100, "batch_size": 8, "lr": 2e-3, "hidden": 32, "within_category": True, "evaluate_every": 10},
+    "small": {"epochs": 240, "batch_size": 8, "lr": 2e-3, "hidden": 48, "within_category": True, "evaluate_every": 20},
     "demo": {"epochs": 5, "lr": 5e-3, "hidden": 16, "within_category": True, "batch_size": 32, "evaluate_every": 3},
+}
+SAMPLING: dict[tuple[str, str], dict[str, Any]] = {
+    **{("paper", name): {"points": 2048} for name in segmenter.ENCODERS},
+    ("small", "transformer"): {"points": 512, "stride": 8, "neighbours": 16},  # more patches, of the same radius
 }
 
 
@@ -73,7 +77,7 @@ def main(argv: cli.Argv = None) -> None:
     hardware, start = engine.Hardware(args.device, args.precision), stage.Start.of(args)
     if start.config.encoder not in segmenter.ENCODERS:
         raise ValueError(f"{start.config.encoder} has no segmentation head; use {', '.join(segmenter.ENCODERS)}")
-    sizes = replace(start.config, class_token=False, points=2048 if args.preset == "paper" else start.config.points)
+    sizes = replace(start.config, class_token=False, **SAMPLING.get((args.preset, start.config.encoder), {}))
     depth = start.regressor_depth if start.checkpoint else presets.REGRESSOR_DEPTHS[args.preset]
     possible = start.recipe == "rae" and sizes.on_patches and depth > 0
     recipe = Recipe(**SCHEDULES[args.preset], **presets.decay(start.recipe), regressor=possible)

@@ -31,7 +31,7 @@ class Config:
 class Segmenter(nn.Module):
     owner: Tensor
 
-    def __init__(self, encoder: models.Encoder, config: Config) -> None:
+    def __init__(self, encoder: Any, config: Config) -> None:
         super().__init__()
         self.config = config
         self.encoder: Any = encoder
@@ -42,11 +42,9 @@ class Segmenter(nn.Module):
 
         self.label = nn.Identity() if sizes.encoder == "pointnet_seg" else models.normed_mlp(categories, 64, slope=0.2)
         if sizes.encoder == "pointnet_seg":
-            self.head = models.mlp(
-                encoder.dim + categories + sum(self.encoder.widths), h, h, h // 2, len(owner), norm=True
-            )
+            self.head = models.mlp(encoder.dim + categories + sum(encoder.widths), h, h, h // 2, len(owner), norm=True)
         elif sizes.encoder == "dgcnn_seg":
-            self.head = models.normed_mlp(encoder.dim + 64 + sum(self.encoder.widths), h, h, slope=0.2, dropout=0.5)
+            self.head = models.normed_mlp(encoder.dim + 64 + sum(encoder.widths), h, h, slope=0.2, dropout=0.5)
             self.head.extend([*models.normed_mlp(h, h // 2, slope=0.2), nn.Linear(h // 2, len(owner), bias=False)])
         else:
             if config.regressor_depth:

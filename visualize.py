@@ -198,8 +198,8 @@ def predictions(args: argparse.Namespace) -> Any:
         return draw_clouds([panels[i : i + 6] for i in range(0, len(panels), 6)])
     figure, axes = new_figure(1, len(shown), 6, 6)
     for ax, (file, rows) in zip(axes[0], shown, strict=True):
-        cloud = readers.read(file, "y")
-        x, y, z = cloud[:: len(cloud) // 20_000 + 1].T
+        scene = readers.read(file, "y")
+        x, y, z = scene[:: len(scene) // 20_000 + 1].T
         ax.scatter(x, y, c=-z, s=2, cmap="gray", alpha=0.5, linewidths=0)
         ax.set(aspect="equal", xlabel="metres")
         ax.set_title(f"{file.name}: boxes that score over {SHOWN_SCORE}", fontsize=9, parse_math=False)

@@ -129,10 +129,11 @@ def test_scan_thins_with_distance():
 
 
 def test_view_hides_the_far_side():
+    """Nearly all of it: a pixel that no near point falls in shows what lies behind."""
     points = sphere(4, 3000)
     for cloud, kept in zip(points, among(points, corrupt(points, "view")), strict=True):
         towards = torch.nn.functional.normalize(cloud[kept].mean(0), dim=0)
-        assert 0.25 < kept.float().mean() < 0.55 and (cloud[kept] @ towards > -0.1).float().mean() > 0.98
+        assert 0.25 < kept.float().mean() < 0.55 and (cloud[kept] @ towards > -0.1).float().mean() > 0.95
 
 
 def test_added_points():

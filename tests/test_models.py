@@ -161,9 +161,9 @@ USES = {
     "point_dae": "point_dae.build(models.load_encoder(sys.argv[1]), point_dae.Config())(x).losses['loss']",
     "point_rae": "point_rae.PointRAE(models.load_encoder(sys.argv[1]), point_rae.Config(target='points'))(x).regressed",
     "classifier": "classifier.Classifier(models.load_encoder(sys.argv[1]), classifier.Config(3))(x)",
-    "segmenter": "segmenter.Segmenter(models.load_encoder(sys.argv[1]), segmenter.Config(((0, 1),)))(x, torch.zeros(2))",
+    "segmenter": "segmenter.Segmenter(models.load_encoder(sys.argv[1]), segmenter.Config(((0,),)))(x, torch.zeros(2))",
     "boxes": "boxes.overlap(torch.rand(6), torch.rand(6))[1]",
-    "detr": "detr.Detector(models.build_encoder(models.EncoderConfig('detr', 128, 24, 1)), detr.Config(3, 4, 1))(x).boxes",
+    "detr": "detr.Detector(models.DetrEncoder(models.EncoderConfig('detr', 128, 24)), detr.Config(3, 4))(x).boxes",
     "tokenizer": "tokenizer.Tokenizer(tokenizer.Config(codes=8, hidden=4, vit_depth=0))(x, 0)['loss']",
 }
 
