@@ -57,6 +57,16 @@ RELEASES = {
         how=f"Read https://shapenet.org/terms and download ShapeNet55.zip in a browser from "
         f"{DRIVE}/file/d/1jUB5yD7DP97-EqqU2A9mmr61JpNwZBVK. It holds shapenet_pc/<synset>-<id>.npy.",
     ),
+    "shapenetpart": Release(
+        "ShapeNetPart",
+        how=f"Read https://shapenet.org/terms and download {DRIVE}/file/d/1W3SEE-dY1sxvlECcOwWSDYemwHEUbJIS in a "
+        "browser. It holds synsetoffset2category.txt, train_test_split and <synset>/<id>.txt.",
+    ),
+    "scannet": Release(
+        "ScanNet",
+        how="Send the agreement at https://github.com/ScanNet/ScanNet. VoteNet's export script then makes "
+        "scannet_train_detection_data and meta_data; DepthContrast's extractor, at a stride of 100, makes the frames.",
+    ),
     "modelnet40-fewshot": Release(
         "ModelNetFewshot",
         how=f"Download {DRIVE}/drive/folders/1gqvidcQsvdxP_3MdUr424Vkyjb_gt7TW in a browser. "

@@ -30,6 +30,10 @@ def finished(folder):
     return {str(path.parent.relative_to(folder)) for path in folder.rglob("result.json")}
 
 
+def runnable(commands):
+    return re.sub(r"python (\w+\.py)", rf"{sys.executable} {ROOT}/\1", commands)
+
+
 def blocks(page, language):
     return re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
 
@@ -80,6 +84,8 @@ def test_the_demo_finishes_prints_its_table_and_is_skipped_the_second_time(tmp_p
     made = report.collect(tmp_path / "runs" / "demo")
     assert len(made) == 29 and all(run["accuracy"] > 35 for run in made if "accuracy" in run)
     assert sum("instance_miou" in run for run in made) == 4 and sum("ap25" in run for run in made) == 2
+    subprocess.run(["bash", "-ec", runnable(blocks("docs/tables.md", "bash")[0])], cwd=tmp_path, check=True)
+    assert len([*tmp_path.glob("*.png")]) == 4
     again = run_all("--models", "dgcnn", cwd=tmp_path)
     assert again.stdout.count("finished already") == 7 and report.collect(tmp_path / "runs" / "demo") == made
 
@@ -188,9 +194,8 @@ def test_the_walk_through_from_meshes_to_predictions(tmp_path):
         for i in range(10):
             make(rng.uniform(0.5, 1.5)).export(tmp_path / "parts" / name / f"{i}.{['stl', 'obj', 'ply'][i % 3]}")
         make(1).apply_scale(25.4).export(tmp_path / "new" / f"{name}.STL", "stl")
-    commands = blocks("docs/own-data.md", "bash")[0].replace("--preset small", "--preset demo")
-    commands = re.sub(r"python (\w+\.py)", rf"{sys.executable} {ROOT}/\1", commands)
-    subprocess.run(["bash", "-ec", commands], cwd=tmp_path, check=True)
+    commands = blocks("docs/own-data.md", "bash")[0]
+    subprocess.run(["bash", "-ec", runnable(commands)], cwd=tmp_path, check=True)
     assert np.load(tmp_path / "predictions.npz")["labels"].tolist() == ["bolt", "bracket"]
 
 
