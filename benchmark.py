@@ -4,12 +4,12 @@ python benchmark.py --json benchmark.json
 
 A step is sampling, augmentation, corruption, forward, backward and AdamW, on random clouds. Both sides share the
 weights and this project's FPS, patch grouping and Chamfer distance. They take turns, and medians are reported.
+Then each stage of the paper's recipe takes a few steps, for the hours that it would train on this machine.
 """
 
 from __future__ import annotations
 
 import statistics
-import time
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -20,6 +20,7 @@ from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
+import benchmark_stages
 import classifier
 import cli
 import corruptions
@@ -44,7 +45,6 @@ class Case(NamedTuple):
     baseline: Loss
     stored_points: int
     batch_size: int  # the paper's
-    clouds_seen: int  # in the paper's whole recipe
 
 
 def dae_transformer(device: torch.device) -> Case:
@@ -56,9 +56,7 @@ def dae_transformer(device: torch.device) -> Case:
         split = models.random_split(clean[:, :64], config.mask_ratio)
         return literal.dae_transformer(model, clean, corruptions.corrupt(clean, "affine"), split)
 
-    return Case(
-        model, lambda x: pretrain.forward(model, x, config.corruption).losses["loss"], baseline, 8192, 128, 52470 * 300
-    )
+    return Case(model, lambda x: pretrain.forward(model, x, config.corruption).losses["loss"], baseline, 8192, 128)
 
 
 def dae_dgcnn(device: torch.device) -> Case:
@@ -69,7 +67,7 @@ def dae_dgcnn(device: torch.device) -> Case:
         feature = literal.dgcnn(model.encoder, corruptions.corrupt(clouds, config.corruption, count=1024))
         return fps_knn.chamfer(model.decoder(feature), corruptions.resample(clouds, 1024)).mean()
 
-    return Case(model, lambda clouds: model(clouds).losses["loss"], baseline, 8192, 128, 52470 * 1200)
+    return Case(model, lambda clouds: model(clouds).losses["loss"], baseline, 8192, 128)
 
 
 def rae(device: torch.device) -> Case:
@@ -86,7 +84,7 @@ def rae(device: torch.device) -> Case:
             model, points, partial(literal.tokenize, teacher), models.random_split(points[:, :64], (0.8,))
         )
 
-    return Case(model, ours, baseline, 8192, 128, 52470 * 300)
+    return Case(model, ours, baseline, 8192, 128)
 
 
 def rae_finetune(device: torch.device) -> Case:
@@ -97,9 +95,7 @@ def rae_finetune(device: torch.device) -> Case:
         logits = logits_of(corruptions.augment(corruptions.rsmix(clouds)[0], "rotate_y"))
         return classifier.cross_entropy(logits, torch.arange(len(clouds), device=device) % 15, 0.2).mean()
 
-    return Case(
-        model, partial(loss, model), partial(loss, partial(literal.rae_classifier, model)), 2048, 32, 11416 * 300
-    )
+    return Case(model, partial(loss, model), partial(loss, partial(literal.rae_classifier, model)), 2048, 32)
 
 
 CASES = {case.__name__: case for case in (dae_transformer, dae_dgcnn, rae, rae_finetune)}
@@ -107,11 +103,6 @@ CASES = {case.__name__: case for case in (dae_transformer, dae_dgcnn, rae, rae_f
 
 def work(model: nn.Module, loss: Loss, clouds: Tensor) -> tuple[float, float]:
     """Per cloud, in fp32: GFLOP forward and backward, and the MB of activations saved for backward."""
-    saved: dict[int, int] = {}
-
-    def note(tensor: Tensor) -> Tensor:
-        saved[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
-        return tensor
 
     def in_place_product(_: Any, a: Any, b: Any, **__: Any) -> int:  # the counter knows only the plain baddbmm
         return 2 * a[0] * a[1] * a[2] * b[2]
@@ -119,12 +110,13 @@ def work(model: nn.Module, loss: Loss, clouds: Tensor) -> tuple[float, float]:
     counter = FlopCounterMode(display=False, custom_mapping={torch.ops.aten.baddbmm_: in_place_product})
     with counter, sdpa_kernel(SDPBackend.MATH):  # nor does it know the CPU's fused attention
         loss(clouds).backward()
-    with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
-        loss(clouds)
     model.zero_grad()
-    weights = {parameter.untyped_storage().data_ptr() for parameter in model.parameters()}
-    activations = sum(size for address, size in saved.items() if address not in weights)
+    activations = benchmark_stages.activation_bytes(model, partial(loss, clouds))
     return counter.get_total_flops() / 1e9 / len(clouds), activations / 1e6 / len(clouds)
+
+
+def as_losses(loss: Loss, clouds: Tensor, _: float) -> dict[str, Tensor]:
+    return {"loss": loss(clouds)}
 
 
 def measure(case: Case, hardware: engine.Hardware, batch_size: int, repeats: int) -> dict[str, Any]:
@@ -137,28 +129,27 @@ def measure(case: Case, hardware: engine.Hardware, batch_size: int, repeats: int
     for _ in range(repeats + 1):  # the first round warms up
         for name, (loss, _) in sides.items():
             if cuda:
-                torch.cuda.synchronize(hardware.device)
                 torch.cuda.reset_peak_memory_stats(hardware.device)
-            start = time.perf_counter()
-            steppers[name](lambda batch, _, loss=loss: {"loss": loss(batch)}, clouds, 0.5)  # type: ignore[misc]
+            step = partial(steppers[name], partial(as_losses, loss), clouds, 0.5)
+            seconds[name].append(benchmark_stages.clock(step, hardware.device))
             if cuda:
-                torch.cuda.synchronize(hardware.device)
                 peaks[f"{name}_peak_gb"] = torch.cuda.max_memory_allocated(hardware.device) / 1e9
-            seconds[name].append(time.perf_counter() - start)
     baseline, fp32, ours = (statistics.median(seconds[name][1:]) for name in sides)
     (gflop, mb), (baseline_gflop, baseline_mb) = (work(case.model, f, clouds[:16]) for f in (case.ours, case.baseline))
     figures = {"speedup": baseline / ours, "speedup_fp32": baseline / fp32, "gflop": gflop}
     figures |= {"baseline_gflop": baseline_gflop, "activation_mb": mb, "baseline_activation_mb": baseline_mb}
     figures |= {"seconds": ours, "baseline_seconds": baseline, "batch_size": batch_size}
-    return figures | peaks | {"recipe_hours": case.clouds_seen / batch_size * ours / 3600}
+    return figures | peaks
 
 
 @cli.command
 def main(argv: cli.Argv = None) -> None:
     flags = cli.parser(__doc__)
-    flags.add_argument("--steps", nargs="+", choices=CASES, default=list(CASES), help="which to time")
+    flags.add_argument("--steps", nargs="*", choices=CASES, default=list(CASES), help="which to time")
     flags.add_argument("--batch-size", type=int, help="default: 16 on CPU, the paper's on a GPU")
     flags.add_argument("--repeats", type=int, default=3, help="timed steps of each side")
+    flags.add_argument("--no-stages", action="store_true", help="leave out the hours of the paper's stages")
+    flags.add_argument("--everything", action="store_true", help="also time geometry, loading, the SVM and predict.py")
     flags.add_argument("--json", type=Path, help="also write the figures here")
     cli.add_hardware(flags)
     args = flags.parse_args(argv)
@@ -177,13 +168,29 @@ def main(argv: cli.Argv = None) -> None:
         "GFLOP per cloud": "{gflop:.1f} / {baseline_gflop:.1f}",
         "Activation MB per cloud": "{activation_mb:.1f} / {baseline_activation_mb:.1f}",
         "Step, s": "{seconds:.3f} / {baseline_seconds:.3f}",
-        "Paper recipe, h": "{recipe_hours:.0f}",
     }
+    if hardware.device.type == "cuda":
+        columns["Peak GB"] = "{ours_peak_gb:.1f} / {baseline_peak_gb:.1f}"
     rows = ([name, *(text.format(**figures) for text in columns.values())] for name, figures in steps.items())
     print(", ".join(hardware.describe().values()), "(pairs are ours / the authors' formulation)\n")
     print(report.markdown(["Step", *columns], rows))
+    results: dict[str, Any] = {**hardware.describe(), "steps": steps}
+
+    if not args.no_stages:
+        results["stages"] = stages = {
+            f"{command} on {name}": benchmark_stages.time_stage(name, command, hardware, args.repeats)
+            for name, command in benchmark_stages.STAGES
+        }
+        rows = ([name, *(f"{figure:.1f}" for figure in figures.values())] for name, figures in stages.items())
+        print(f"\n{report.markdown(['Stage', 'ms per cloud', 'Training hours', 'GB at its batch'], rows)}")
+    if args.everything:
+        results["seconds"] = rest = benchmark_stages.time_the_rest(hardware)
+        rows = (
+            [name, " / ".join(sizes), " / ".join(f"{s:.3g}" for s in sizes.values())] for name, sizes in rest.items()
+        )
+        print(f"\n{report.markdown(['Job', 'Sizes', 'Seconds'], rows)}")
     if args.json:
-        runs.write_json(args.json, {**hardware.describe(), "steps": steps})
+        runs.write_json(args.json, results)
 
 
 if __name__ == "__main__":

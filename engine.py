@@ -18,6 +18,7 @@ from torch import Tensor, nn
 from tqdm import tqdm
 
 import models
+import replicas
 import runs
 
 Losses = Callable[[Tensor, float], dict[str, Tensor]]  # (sample indices, progress from 0 to 1) -> "loss" and extras
@@ -55,7 +56,7 @@ class Hardware:
             device = "cuda" if torch.cuda.is_available() else "cpu"
         if device not in ("cpu", *(["cuda"] * torch.cuda.is_available()), *self.gpus()):
             raise ValueError(f"--device {device} is not available; this machine has {', '.join(['cpu', *self.gpus()])}")
-        self.device = torch.device(device)
+        self.device = replicas.join(torch.device(device))
         if precision == "auto" and self.device.type == "cuda":
             precision = "bf16" if torch.cuda.get_device_capability(self.device)[0] >= 8 else "fp16"
         elif precision == "auto":
@@ -73,7 +74,11 @@ class Hardware:
     def describe(self) -> dict[str, str]:
         cpu = f"CPU ({platform.machine()}, {torch.get_num_threads()} threads)"
         name = torch.cuda.get_device_name(self.device) if self.device.type == "cuda" else cpu
-        return {"device": name, "precision": self.precision, "torch": str(torch.__version__)}
+        return {
+            "device": name if replicas.COUNT == 1 else f"{replicas.COUNT} × {name}",
+            "precision": self.precision,
+            "torch": str(torch.__version__),
+        }
 
     def hold(self, data: Tensor) -> Tensor:
         """Move a data set to the GPU if that leaves most of the memory for training."""
@@ -158,7 +163,7 @@ def train_epoch(
 ) -> dict[str, float]:
     """One pass over `batches` (steps, batch size). Returns the means over its finite steps."""
     model.train()
-    statistics = [(buffer, buffer.clone()) for buffer in model.buffers() if buffer.is_floating_point()]
+    statistics = [(buffer, buffer.clone()) for name, buffer in model.named_buffers() if "running_" in name]
     norms, history = [module for module in model.modules() if isinstance(module, nn.BatchNorm1d)], []
     for step, index in enumerate(batches, 1):
         for norm in norms:  # forget the initial statistics at once, or a short run is evaluated with them
@@ -167,7 +172,7 @@ def train_epoch(
         history.append(torch.stack([value.detach().float() for value in values.values()]))
         bar.update()
         if step % PATIENCE == 0 or step == len(batches):
-            recent = torch.stack([*stepper.recent]).cpu()
+            recent = replicas.mean(torch.stack([*stepper.recent])).cpu()
             if len(recent) >= min(PATIENCE, len(batches) * stepper.schedule.epochs) and not recent.isfinite().any():
                 raise FloatingPointError(
                     f"the loss stays non-finite in epoch {epoch + 1}; the last checkpoint is untouched. "
@@ -175,8 +180,8 @@ def train_epoch(
                 )
             bar.set_postfix_str(f"epoch {epoch + 1}, loss {recent.nanmean():.4g}", refresh=False)
     for buffer, before in statistics:  # a skipped step may still have spoilt BatchNorm's running statistics
-        buffer.copy_(buffer.where(buffer.isfinite(), before))
-    table = torch.stack(history)
+        buffer.copy_(replicas.mean(buffer.where(buffer.isfinite(), before)))
+    table = replicas.mean(torch.stack(history))
     return dict(zip(values, table.where(table.isfinite(), torch.nan).nanmean(0).tolist(), strict=True))
 
 
@@ -201,21 +206,28 @@ def train(
     stepper, log = Stepper(model.to(hardware.device), schedule, hardware), []
     if run and run.checkpoint.exists():
         log = resume(run, model, stepper)
-    batch_size = min(schedule.batch_size, size)
+    losses, batch_size = replicas.wrap(model, losses), min(schedule.batch_size, size - size % replicas.COUNT)
     steps, next_save = size // batch_size, 0.0
     total, done = schedule.epochs * steps, len(log) * steps
     with tqdm(
-        total=total, initial=done, unit="step", leave=False, smoothing=0.02, disable=None if run else True
+        total=total,
+        initial=done,
+        unit="step",
+        leave=False,
+        smoothing=0.02,
+        disable=None if run and run.writes else True,
     ) as bar:
         for epoch in range(len(log), schedule.epochs):
             seed_all(seed, epoch)
-            batches = torch.randperm(size)[: steps * batch_size].view(steps, -1).to(hardware.device)
+            batches = replicas.share(torch.randperm(size)[: steps * batch_size].view(steps, -1)).to(hardware.device)
+            if replicas.RANK:  # the same order, but other corruptions
+                seed_all(seed, epoch, replicas.RANK)
             line = {"epoch": epoch + 1, **train_epoch(model, losses, batches, epoch, stepper, bar)}
             model.eval()
             if evaluate and ((last := epoch + 1 == schedule.epochs) or (epoch + 1) % schedule.evaluate_every == 0):
                 line |= evaluate(last)
             log.append(line)
-            if not run:
+            if not (run and run.writes):
                 continue
             if (start := time.perf_counter()) >= next_save:  # after every epoch, unless that takes over 5% of the time
                 state = {"log": log, "seconds": run.seconds, **stepper.state()}
@@ -228,7 +240,7 @@ def train(
                     f"{name} {value:.4g}" for name, value in line.items() if not isinstance(value, dict)
                 )
                 print(f"{figures}; {tqdm.format_interval(left)} left", flush=True)
-    if run:
+    if run and run.writes:
         run.write_log(log)
         save(run, model, description or {})
     return log

@@ -20,6 +20,7 @@ import engine
 import layouts
 import models
 import presets
+import replicas
 import runs
 import stage
 
@@ -135,7 +136,8 @@ def fit(
         return {"loss": loss.mean()}
 
     def evaluate(last: bool) -> dict[str, float]:
-        return {"accuracy": accuracy(hardware.infer(model, test, recipe.batch_size, exact=last), truth)}
+        logits = replicas.divide(lambda part: hardware.infer(model, part, recipe.batch_size, exact=last), test)
+        return {"accuracy": accuracy(logits, truth)}
 
     def vote(points: Tensor) -> Tensor:
         return model(corruptions.augment(corruptions.resample(points, count), recipe.augment))

@@ -24,31 +24,35 @@ try:
 except ImportError:
     triton = None
 
-FPS_KERNEL_POINTS = 2**14  # the FPS kernel keeps a cloud in registers; larger clouds take the torch path
-
 
 # Triton kernels
 
 if triton is not None:
 
     @triton.jit
-    def fps_kernel(points, out, n, m, BLOCK: tl.constexpr):  # type: ignore[no-untyped-def]
-        """One program per cloud runs the whole sampling loop. points (b, n, 3), out (b, m)."""
+    def fps_kernel(axes, gaps, out, n, m, BLOCK: tl.constexpr):  # type: ignore[no-untyped-def]
+        """One program per cloud runs the whole sampling loop, in tiles. axes (b, 3, n), gaps (b, n), out (b, m)."""
         cloud = tl.program_id(0).to(tl.int64)
-        points += cloud * n * 3
-        i = tl.arange(0, BLOCK)
-        x = tl.load(points + 3 * i, mask=i < n, other=0.0)
-        y = tl.load(points + 3 * i + 1, mask=i < n, other=0.0)
-        z = tl.load(points + 3 * i + 2, mask=i < n, other=0.0)
-        gap = tl.where(i < n, float("inf"), -1.0)  # padding never wins
+        axes += cloud * 3 * n
+        gaps += cloud * n
         last = tl.zeros((), tl.int32)
         for step in range(m):
             tl.store(out + cloud * m + step, last)
-            dx = x - tl.load(points + 3 * last)
-            dy = y - tl.load(points + 3 * last + 1)
-            dz = z - tl.load(points + 3 * last + 2)
-            gap = tl.minimum(gap, dx * dx + dy * dy + dz * dz)
-            last = tl.minimum(tl.argmax(gap, 0, tie_break_left=True), n - 1)  # in bounds even among NaNs
+            widest = tl.full((), -1.0, tl.float32)
+            winner = tl.zeros((), tl.int32)
+            for start in range(0, n, BLOCK):
+                i = start + tl.arange(0, BLOCK)
+                distance = tl.zeros((BLOCK,), tl.float32)
+                for axis in tl.static_range(3):
+                    offset = tl.load(axes + axis * n + i, mask=i < n, other=0.0) - tl.load(axes + axis * n + last)
+                    distance += offset * offset
+                gap = tl.minimum(tl.load(gaps + i, mask=i < n, other=-1.0), distance)  # padding never wins
+                tl.store(gaps + i, gap, mask=i < n)
+                farthest, column = tl.max(gap, 0, return_indices=True)
+                winner = tl.where(farthest > widest, start + column, winner)
+                widest = tl.maximum(widest, farthest)
+            last = tl.minimum(winner, n - 1)  # in bounds even among NaNs
+            tl.debug_barrier()  # the next step reads the gaps that this one stored
 
     @triton.jit
     def nearest_kernel(query, points, out, m, n, ROWS: tl.constexpr, COLUMNS: tl.constexpr):  # type: ignore[no-untyped-def]
@@ -72,11 +76,12 @@ if triton is not None:
         tl.store(out + cloud * m + i, tl.minimum(winner, n - 1), mask=i < m)
 
 
-def fps_triton(points: Tensor, n: int) -> Tensor:
+def fps_triton(points: Tensor, n: int, tile: int = 4096) -> Tensor:
+    axes = rearrange(points, "b n c -> b c n").contiguous()
+    gaps = points.new_full(points.shape[:2], torch.inf)
     out = points.new_empty((len(points), n), dtype=torch.long)
-    block = triton.next_power_of_2(points.shape[1])
-    warps = min(max(block // 256, 1), 16)
-    fps_kernel[(len(points),)](points.contiguous(), out, points.shape[1], n, BLOCK=block, num_warps=warps)
+    block = min(max(triton.next_power_of_2(points.shape[1]), 32), tile)
+    fps_kernel[(len(points),)](axes, gaps, out, points.shape[1], n, BLOCK=block, num_warps=max(block // 256, 1))
     return out
 
 
@@ -163,7 +168,7 @@ def fps(points: Tensor, n: int) -> Tensor:
     Once every distinct point is taken all distances tie at zero, so the remaining indices are 0.
     """
     points = at_least_fp32(points.detach())
-    if points.shape[1] <= FPS_KERNEL_POINTS and (index := _try_kernel(fps_triton, points, n)) is not None:
+    if (index := _try_kernel(fps_triton, points, n)) is not None:
         return index
     clouds = max(chunk_size(points) // points[0].numel(), 1)
     return torch.cat([_fps_torch(chunk, n) for chunk in points.split(clouds)])

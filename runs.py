@@ -12,6 +12,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any
 
+import replicas
+
 FORMAT = 1  # of result.json
 
 
@@ -72,14 +74,16 @@ class Run:
         self.folder, self.settings = folder, json.loads(json.dumps(settings))
         self.checkpoint, self.result = folder / "checkpoint.pt", folder / "result.json"
         self.started = time.perf_counter()  # moved back by the time spent before a resume
+        self.writes = replicas.RANK == 0  # under torchrun, the other processes only read
 
     def __enter__(self) -> Run:
-        self.folder.mkdir(parents=True, exist_ok=True)
         with contextlib.ExitStack() as stack:
-            try:
-                fcntl.flock(stack.enter_context((self.folder / ".lock").open("w")), fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                raise ValueError(f"{self.folder}: another process is working in this folder") from None
+            if self.writes:
+                self.folder.mkdir(parents=True, exist_ok=True)
+                try:
+                    fcntl.flock(stack.enter_context((self.folder / ".lock").open("w")), fcntl.LOCK_EX | fcntl.LOCK_NB)
+                except BlockingIOError:
+                    raise ValueError(f"{self.folder}: another process is working in this folder") from None
             self.claim()
             self.release = stack.pop_all().close
         return self
@@ -94,9 +98,9 @@ class Run:
             raise ValueError(f"{self.folder}: holds a {work[0]} that point-ssl did not write; choose another --out")
         if work and (found := differences(read_json(record), self.settings)):
             raise ValueError(f"{self.folder}: made with other settings ({'; '.join(found[:6])}); choose another --out")
-        for leftover in self.folder.glob(".*.partial"):
+        for leftover in self.folder.glob(".*.partial") if self.writes else ():
             leftover.unlink()
-        if not work:
+        if self.writes and not work:
             write_json(record, self.settings)
 
     @property
@@ -110,14 +114,16 @@ class Run:
         return self.result.exists()
 
     def write_log(self, lines: list[dict[str, Any]]) -> None:
-        write_text(self.folder / "log.jsonl", "".join(json.dumps(line) + "\n" for line in lines))
+        if self.writes:
+            write_text(self.folder / "log.jsonl", "".join(json.dumps(line) + "\n" for line in lines))
 
     def read_log(self) -> list[dict[str, Any]]:
         return read_log(self.folder)
 
     def finish(self, metrics: dict[str, Any], hardware: dict[str, str]) -> None:
         context = {"commit": commit(), **hardware, "seconds": round(self.seconds, 1)}
-        write_json(self.result, {"format": FORMAT, **metrics, **self.settings, **context})
+        if self.writes:
+            write_json(self.result, {"format": FORMAT, **metrics, **self.settings, **context})
         figures = ", ".join(f"{name} {value:.4g}" for name, value in metrics.items() if isinstance(value, float))
         print(f"{self.folder}: {figures or 'done'} ({self.seconds:.0f} s)")
 

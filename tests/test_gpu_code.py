@@ -29,8 +29,10 @@ far, tiny = torch.randn(2, 200, 3) + 1e4, 1e-9 * torch.randn(1, 64, 3)
 for points in torch.randn(2, 1, 3), torch.randn(3, 37, 3), lattice, far, tiny:
     query = points.flip(0)[:, :150] * 1.0001 if points is not lattice else lattice[:, :9] + 0.5
     on = lambda x: x.to(sys.argv[1])
-    assert torch.equal(fps_knn.fps_triton(on(points), 30).cpu(), fps_knn.fps(points, 30))
+    assert torch.equal(fps_knn.fps_triton(on(points), 30, tile=64).cpu(), fps_knn.fps(points, 30))
     assert torch.equal(fps_knn.nearest_triton(on(query), on(points)).cpu(), fps_knn.nearest(query, points))
+scan = torch.rand(1, 40_000, 3)
+assert torch.equal(fps_knn.fps_triton(on(scan), 24).cpu(), fps_knn.fps(scan, 24))
 holes = torch.full((1, 5, 3), torch.nan, device=sys.argv[1])
 assert fps_knn.fps_triton(holes, 4).max() < 5
 """
@@ -53,8 +55,8 @@ def test_kernels_compile(architecture):
     from triton.backends.compiler import GPUTarget
     from triton.compiler import ASTSource
 
-    types = {"points": "*fp32", "query": "*fp32", "out": "*i64", "n": "i32", "m": "i32"}
-    cases = [(fps_knn.fps_kernel, {"BLOCK": 1024}, 4), (fps_knn.fps_kernel, {"BLOCK": fps_knn.FPS_KERNEL_POINTS}, 16)]
+    types = dict.fromkeys(["points", "query", "axes", "gaps"], "*fp32") | {"out": "*i64", "n": "i32", "m": "i32"}
+    cases = [(fps_knn.fps_kernel, {"BLOCK": 1024}, 4), (fps_knn.fps_kernel, {"BLOCK": 4096}, 16)]
     cases += [(fps_knn.nearest_kernel, {"ROWS": 64, "COLUMNS": 32}, 4)]
     # A launch turns an argument equal to 1 into a constant.
     cases += [(kernel, sizes | {"n": 1, "m": 1}, warps) for kernel, sizes, warps in cases[::2]]

@@ -14,6 +14,7 @@ import trimesh
 from support import ROOT, result, run_all, script
 
 import benchmark
+import benchmark_stages
 import detect
 import dvae
 import fewshot
@@ -178,10 +179,21 @@ def test_each_paper_size_recipe_takes_real_steps(tmp_path):
 @pytest.mark.slow
 def test_the_benchmarks_baseline_does_the_authors_work(tmp_path):
     """Their FLOPs were counted on their code at batch 16; per cloud they do not depend on the batch."""
-    benchmark.main(["--json", tmp_path / "out.json", "--batch-size", 2, "--repeats", 1, "--device", "cpu"])
+    benchmark.main(
+        ["--json", tmp_path / "out.json", "--batch-size", 2, "--repeats", 1, "--device", "cpu", "--no-stages"]
+    )
     steps = json.loads((tmp_path / "out.json").read_text())["steps"]
     for name, gflop in {"dae_transformer": 17.1, "dae_dgcnn": 14.9, "rae": 45.0, "rae_finetune": 36.5}.items():
         assert steps[name]["gflop"] < steps[name]["baseline_gflop"] == pytest.approx(gflop, rel=0.05)
+
+
+@pytest.mark.slow
+def test_the_benchmark_reaches_into_the_stages(tmp_path, monkeypatch):
+    monkeypatch.setattr(benchmark_stages, "STAGES", [("few-shot", "finetune --encoder pointnet --epochs 150")])
+    benchmark.main(["--json", tmp_path / "out.json", "--repeats", 1, "--steps"])
+    (figures,) = json.loads((tmp_path / "out.json").read_text())["stages"].values()
+    clouds = 10 * 150 * (50 + 100 + 100 + 200)
+    assert figures["hours"] == pytest.approx(figures["ms_per_cloud"] * clouds / 3.6e6) and 0.1 < figures["gb"] < 2
 
 
 @pytest.mark.slow

@@ -1,0 +1,202 @@
+"""The parts of benchmark.py that have no baseline: the paper's stages, and all else that users wait for."""
+
+from __future__ import annotations
+
+import contextlib
+import importlib
+import importlib.util
+import io
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from functools import partial
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import numpy as np
+import torch
+from torch import Tensor
+
+import corruptions
+import data
+import engine
+import fps_knn
+import models
+import predict
+import pretrain
+import probe
+import tokenizer
+import vit
+
+SETS = {  # training clouds, stored points
+    "shapenet55": (52_470, 8192),
+    "modelnet40": (9843, 8192),
+    "pb_t50_rs": (11_416, 2048),
+    "few-shot": (40 * 225 // 2, 8192),  # 40 episodes of 112.5 clouds on average
+    "shapenetpart": (14_007, 2800),
+    "scannet_frames": (20_000, 50_000),
+    "scannet": (1201, 50_000),
+}
+STAGES = [
+    ("shapenet55", "dvae"),
+    ("shapenet55", "pretrain --method rae --tokenizer random"),
+    *(("shapenet55", f"pretrain --encoder {name}") for name in models.PAPER_ENCODERS if name != "detr"),
+    ("scannet_frames", "pretrain --encoder detr"),
+    *(
+        (name, f"finetune {flags}")
+        for name in ("pb_t50_rs", "modelnet40")
+        for flags in ("--recipe rae", "--recipe dae", "--encoder dgcnn")
+    ),
+    ("few-shot", "finetune --recipe rae --epochs 150"),
+    *(
+        ("shapenetpart", f"segment {flags}")
+        for flags in ("--recipe rae", "--encoder dgcnn_seg", "--encoder pointnet_seg")
+    ),
+    ("scannet", "detect"),
+]
+
+
+def clock(function: Callable[[], Any], device: torch.device) -> float:
+    """Seconds that one call takes, the device's work included."""
+    wait = partial(torch.cuda.synchronize, device) if device.type == "cuda" else lambda: None
+    wait()
+    start = time.perf_counter()
+    function()
+    wait()
+    return time.perf_counter() - start
+
+
+def activation_bytes(model: torch.nn.Module, forward: Callable[[], Any]) -> int:
+    """What a forward pass saves for backward, apart from the weights."""
+    saved: dict[int, Tensor] = {}
+
+    def note(tensor: Tensor) -> Tensor:
+        saved[tensor.untyped_storage().data_ptr()] = tensor = tensor.detach()  # held, so no address is used twice
+        return tensor
+
+    with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+        forward()
+    weights = {parameter.untyped_storage().data_ptr() for parameter in model.parameters()}
+    return sum(tensor.untyped_storage().nbytes() for address, tensor in saved.items() if address not in weights)
+
+
+def random_set(name: str, size: int) -> data.Dataset:
+    n = SETS[name][1]
+    points = torch.rand(size + 2, n, 3) * (torch.tensor([6, 5, 2]) if name == "scannet" else 2) - 1
+    boxes = torch.cat([torch.rand(size + 2, 20, 6) + 0.5, torch.ones(size + 2, 20, 1)], -1)
+    extras: dict[str, Any] = {"sizes": torch.full((size + 2,), n), "parts": points[..., 0] > 0, "boxes": boxes}
+    return data.Dataset(name, ["a", "b"], points, torch.arange(size + 2) % 2, size, "random", **extras)
+
+
+class Timed(Exception):
+    """Carries a stage's figures out of it, before it trains or writes anything."""
+
+
+def time_stage(name: str, command: str, hardware: engine.Hardware, repeats: int) -> dict[str, float]:
+    """Start the stage itself on random clouds, and time its step in place of its training loop."""
+
+    def timed(model: Any, losses: engine.Losses, size: int, schedule: engine.Schedule, *_: Any) -> None:
+        batch = min(size, schedule.batch_size)
+        index = torch.arange(batch, device=hardware.device)
+        step = partial(engine.Stepper(model.to(hardware.device), schedule, hardware), losses, index, 0.5)
+        seconds = statistics.median([clock(step, hardware.device) for _ in range(repeats + 1)][1:]) / batch
+        with hardware.autocast():
+            activations = activation_bytes(model, partial(losses, index, 0.5)) / batch
+        weights = sum(p.nbytes * (4 if p.requires_grad else 1) for p in model.parameters())  # with gradients and Adam
+        figures = {"ms_per_cloud": 1000 * seconds, "hours": seconds * SETS[name][0] * schedule.epochs / 3600}
+        raise Timed(figures | {"gb": (activations * schedule.batch_size + weights) / 1e9})
+
+    size = 128 if hardware.device.type == "cuda" else 2 if name.startswith("scannet") else 8
+    script, *flags = command.split()
+    flags += ["--data", "random", "--device", str(hardware.device), "--precision", hardware.precision]
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        mock.patch.dict(os.environ, POINT_SSL_CACHE=folder),
+        mock.patch.object(data, "load", lambda *_: random_set(name, size)),
+        mock.patch.object(vit, "load", lambda _: ({}, {})),
+        mock.patch.object(pretrain, "load_tokenizer", lambda *_: (tokenizer.Tokenizer(tokenizer.Config()).eval(), {})),
+        mock.patch.object(engine, "train", timed),
+    ):
+        try:
+            importlib.import_module(script).main([*flags, "--out", folder])
+        except Timed as result:
+            return result.args[0]
+    raise RuntimeError(f"{command} did not reach its training loop")
+
+
+Job = tuple[str, str, Callable[[], Any]]  # what, its size, and a call that does it
+
+
+def geometry(device: torch.device, scale: int) -> Iterator[Job]:
+    points = torch.rand(32, 1024 * scale, 3, device=device) * 2 - 1
+    size = f"32 × {points.shape[1]:,} points"
+    yield "FPS to 1/16", size, partial(fps_knn.fps, points, 64 * scale)
+    yield "FPS to 1/16 + 32-NN", size, partial(fps_knn.group, points, 64 * scale, 32)
+    if importlib.util.find_spec("torch_fps"):
+        rival, valid = importlib.import_module("torch_fps"), torch.ones_like(points[..., 0], dtype=torch.bool)
+        yield "FPS, torch-fps", size, partial(rival.farthest_point_sampling, points, valid, 64 * scale)
+        yield (
+            "FPS + 32-NN, torch-fps",
+            size,
+            partial(rival.farthest_point_sampling_with_knn, points, valid, 64 * scale, 32),
+        )
+    if importlib.util.find_spec("fpsample"):
+        sample, clouds = importlib.import_module("fpsample").fps_sampling, points.cpu().numpy()
+        yield "FPS, fpsample (CPU)", size, lambda: [sample(cloud, 64 * scale) for cloud in clouds]
+    yield "Chamfer to 1,024", size, partial(fps_knn.chamfer, points, points[:, :1024])
+    for name in *corruptions.NAMES, "view":
+        yield f"corrupt {name}", size, partial(corruptions.corrupt, points, name)
+
+
+def commands(folder: Path, hardware: engine.Hardware, scale: int) -> Iterator[Job]:
+    clouds, count = folder / str(scale) / "shapenet_pc", 5200 * scale
+    clouds.mkdir(parents=True)
+    np.save(folder / "cloud.npy", np.random.default_rng(0).random((8192, 3)))
+    for i in range(count):
+        (clouds / f"02691156-{i}.npy").symlink_to(folder / "cloud.npy")
+    for which in "first", "second":
+        yield f"{which} load", f"{count:,} clouds of 8,192 points", partial(data.load, clouds)
+
+    labels = torch.arange(1250 * scale) % 40
+    features = torch.randn(len(labels), 384) + 0.2 * torch.randn(40, 384)[labels]
+    yield (
+        "SVM, with its grid",
+        f"{1000 * scale:,} features",
+        partial(probe.svm, features, labels, 1000 * scale, probe.Recipe.c_grid),
+    )
+
+    config = models.PAPER_ENCODERS["transformer"]
+    encoder, points = models.build_encoder(config).to(hardware.device).eval(), torch.rand(10 * scale, 1024, 3)
+    yield "evaluation, Transformer", f"{len(points)} clouds", partial(hardware.infer, encoder, points, 32, False)
+    weights = {f"encoder.{name}": value for name, value in encoder.state_dict().items()}
+    facts = {"format": models.FORMAT, "encoder": vars(config), "normalized": True, "up_axis": "auto"}
+    torch.save({**facts, "weights": weights}, folder / "checkpoint.pt")
+    flags = ["--checkpoint", folder, "--out", folder / "out.npz", "--device", hardware.device]
+    yield (
+        "predict.py, Transformer",
+        f"{len(points)} files",
+        partial(predict.main, flags + [folder / "cloud.npy"] * len(points)),
+    )
+    command = [sys.executable, pretrain.__file__, "--help"]
+    yield "pretrain.py --help", "one call", partial(subprocess.run, command, capture_output=True, check=True)
+
+
+def time_the_rest(hardware: engine.Hardware) -> dict[str, dict[str, float]]:
+    """Seconds for each job, at a usual size and at ten times that. Loading needs 6 GB of temporary disk space."""
+    seconds: dict[str, dict[str, float]] = {}
+    for scale in 1, 10:
+        for name, size, job in geometry(hardware.device, scale):
+            seconds.setdefault(name, {})[size] = min(clock(job, hardware.device) for _ in range(2))
+        with (
+            tempfile.TemporaryDirectory() as folder,
+            mock.patch.dict(os.environ, POINT_SSL_CACHE=folder),
+            contextlib.redirect_stdout(io.StringIO()),
+        ):
+            for name, size, job in commands(Path(folder), hardware, scale):
+                seconds.setdefault(name, {})[size] = clock(job, hardware.device)
+    return seconds
