@@ -171,7 +171,7 @@ def commands(folder: Path, hardware: engine.Hardware, scale: int) -> Iterator[Jo
     )
 
     config = models.PAPER_ENCODERS["transformer"]
-    encoder, points = models.build_encoder(config).to(hardware.device).eval(), torch.rand(10 * scale, 1024, 3)
+    encoder, points = models.build_encoder(config).to(hardware.device).eval(), torch.rand(20 * scale, 1024, 3)
     yield "evaluation, Transformer", f"{len(points)} clouds", partial(hardware.infer, encoder, points, 32, False)
     weights = {f"encoder.{name}": value for name, value in encoder.state_dict().items()}
     facts = {"format": models.FORMAT, "encoder": vars(config), "normalized": True, "up_axis": "auto"}

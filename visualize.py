@@ -34,6 +34,7 @@ import pretrain
 import readers
 import runs
 import saliency
+import synthetic
 
 SHOWN_SCORE = 0.3
 
@@ -83,6 +84,10 @@ def gallery(args: argparse.Namespace) -> Any:
     args.count = 64
     dataset, index = examples(args)
     dense = dataset.points[index]
+    if args.data is None:  # the demo's clouds are too sparse to show much
+        rng = np.random.default_rng(args.seed)
+        shapes = [synthetic.shape(name, 1024, rng)[0] for name in ("chair", *synthetic.SHAPES)]
+        dense = corruptions.normalize(torch.tensor(np.stack(shapes)).float())
     clean, panels = corruptions.resample(dense, min(1024, dense.shape[1])), []
     for name in ("none", *corruptions.NAMES, "view", "affine+drop_patch", "affine+drop_local"):
         corrupted = corruptions.corrupt(clean, name)
