@@ -173,7 +173,7 @@ def main(argv: cli.Argv = None) -> None:
         columns["Peak GB"] = "{ours_peak_gb:.1f} / {baseline_peak_gb:.1f}"
     rows = ([name, *(text.format(**figures) for text in columns.values())] for name, figures in steps.items())
     print(", ".join(hardware.describe().values()), "(pairs are ours / the authors' formulation)\n")
-    print(report.markdown(["Step", *columns], rows))
+    print(report.markdown(["Step", *columns], rows) if steps else "")
     results: dict[str, Any] = {**hardware.describe(), "steps": steps}
 
     if not args.no_stages:
