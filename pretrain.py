@@ -77,10 +77,8 @@ def resolve(args: argparse.Namespace) -> tuple[list[Any], dict[str, Any]]:
     method: list[Any] = []
     corruption = "none"
     if args.method == "rae":
-        method, corruption = (
-            [point_rae.Config(regressor_depth=presets.REGRESSOR_DEPTHS[args.preset], **RAE_SIZES[args.preset])],
-            "drop_patch",
-        )
+        method = [point_rae.Config(regressor_depth=presets.REGRESSOR_DEPTHS[args.preset], **RAE_SIZES[args.preset])]
+        corruption = "drop_patch"
     elif args.method != "supervised":
         base = point_dae.default_config(sizes.encoder, mask_only=args.method == "mae")
         method, corruption = [replace(base, **DAE_SIZES[args.preset])], base.corruption
@@ -148,7 +146,8 @@ def forward(model: Any, clouds: Tensor, corruption: str, tokenize: Callable | No
         points = corruptions.normalize(points)
     if not isinstance(model, point_rae.PointRAE):
         return model(points)
-    return model(points, tokenize, corruptions.corrupt(points, corruptions.select(corruption, "drop_patch".__ne__)))
+    deformation = corruptions.select(corruption, lambda step: step != "drop_patch")  # the model masks by itself
+    return model(points, tokenize, corruptions.corrupt(points, deformation))
 
 
 def spread(feature: Tensor) -> Tensor:
@@ -188,9 +187,8 @@ def main(argv: cli.Argv = None) -> None:
         model = build(args.method, sizes, config)
         tokenize = teacher.to(hardware.device).tokenize if teacher else None
         if recipe.pose != "manual":
-            poses = hardware.infer(partial(corruptions.pose, name=recipe.pose), dataset.points[:size], 256).to(
-                hardware.device
-            )
+            pose = partial(corruptions.pose, name=recipe.pose)
+            poses = hardware.infer(pose, dataset.points[:size], 256).to(hardware.device)
 
         def losses(index: Tensor, _: float) -> dict[str, Tensor]:
             batch = clouds(index)

@@ -62,7 +62,8 @@ def commit() -> str | None:
 def differences(old: Any, new: Any, name: str = "") -> list[str]:
     if isinstance(old, dict) and isinstance(new, dict):
         # A setting that only one side knows came with a later release, or follows from another that differs.
-        return [line for key in old if key in new for line in differences(old[key], new[key], f"{name} {key}")]
+        keys = [key for key in old if key in new and key != "name"]  # a data set's folder may be renamed
+        return [line for key in keys for line in differences(old[key], new[key], f"{name} {key}")]
     old, new = (value.get("fingerprint", value) if isinstance(value, dict) else value for value in (old, new))
     return [] if old == new else [f"{name.strip().removeprefix('config ')} was {old}, now {new}"]
 

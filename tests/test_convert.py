@@ -6,7 +6,7 @@ import runpy
 import numpy as np
 import pytest
 import torch
-from support import SHARED, Trap, needs_shared, refused
+from support import SHARED, Trap, needs_shared, refused, write_folder
 
 import classifier
 import convert
@@ -16,6 +16,8 @@ import point_dae
 import point_rae
 import predict
 import pretrain
+import probe
+import report
 
 INDEX = torch.arange(64)
 SPLIT = INDEX[INDEX % 5 == 0][None], INDEX[INDEX % 5 != 0][None]
@@ -130,6 +132,10 @@ def test_point_m2ae_gives_its_encoder(tmp_path, fine_tuned):
             weights[f"h_encoder.{name}"] = value[..., None] if "conv" in name and value.ndim == 2 else value
     points = torch.randn(1, 512, 3)
     assert torch.equal(models.load_encoder(imported(weights, tmp_path))(points), encoder(points))
+    flags = ["--data", write_folder(tmp_path / "set"), "--checkpoint", tmp_path / "run", "--points", 256]
+    probe.main([*flags, "--out", tmp_path / "svm"])
+    report.main([tmp_path])
+    assert "imported weights" in (tmp_path / "report.md").read_text()
 
 
 def test_bad_files_are_refused(tmp_path):

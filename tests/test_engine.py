@@ -181,7 +181,7 @@ def test_finished_runs_are_skipped_and_other_settings_refused(tmp_path, monkeypa
     pretrain.main(flags)
     first = result(tmp_path / "run")
     stop_at(monkeypatch, 0)
-    pretrain.main(flags)
+    pretrain.main([*flags, "--data", shutil.copytree(root, tmp_path / "renamed")])
     assert "epochs was 1, now 2" in refused(pretrain, *flags, "--epochs", 2)
     assert "seed was 0, now 1" in refused(pretrain, *flags, "--seed", 1)
     next(root.rglob("*.npy")).unlink()
