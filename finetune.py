@@ -104,8 +104,7 @@ def point_pool(dataset: data.Dataset, count: int, hardware: engine.Hardware) -> 
     return data.at_count(dataset, max(min(count * 1200 // 1024, dataset.smallest), count), hardware.device)
 
 
-def test_clouds(dataset: data.Dataset, count: int, hardware: engine.Hardware) -> Tensor:
-    pool = point_pool(dataset, count, hardware)[dataset.test]
+def test_clouds(pool: Tensor, count: int, hardware: engine.Hardware) -> Tensor:
     return hardware.infer(lambda batch: data.to_count(batch, count), pool, 256)
 
 
@@ -121,7 +120,7 @@ def fit(
     """Train, and score the test split."""
     count = model.encoder.config.points
     pool = point_pool(dataset, count, hardware)
-    test = hardware.hold(test_clouds(dataset, count, hardware))
+    test = hardware.hold(test_clouds(pool[dataset.test], count, hardware))
     train, labels = hardware.hold(pool[dataset.train]), dataset.labels.to(hardware.device)
     truth = dataset.labels[dataset.test]
 
@@ -187,7 +186,8 @@ def classify(
         metrics = fit(model, dataset, recipe, hardware, args.seed, run, description)
         if measure:
             engine.seed_all(args.seed, recipe.epochs)
-            metrics |= measure(model, test_clouds(dataset, sizes.points, hardware), hardware)
+            pool = point_pool(dataset, sizes.points, hardware)[dataset.test]
+            metrics |= measure(model, test_clouds(pool, sizes.points, hardware), hardware)
         run.finish(metrics, hardware.describe())
 
 
