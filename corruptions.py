@@ -51,7 +51,7 @@ class Random:
         return (self.uniform(1) * high).long().clamp(max=high - 1) + 1
 
     def permutation(self, n: int) -> Tensor:
-        return self.uniform(n).argsort(1)
+        return fps_knn.argsort(self.uniform(n))
 
     def one_of(self, keep: Tensor) -> Tensor:
         """(b, 1): a random index among those kept."""
@@ -163,7 +163,7 @@ def drop_local(
     for i in range(most):
         size = (doomed & (cluster == i)).sum(1, keepdim=True)
         distance = (points - fps_knn.gather(points, rng.one_of(keep))).square().sum(-1)
-        order = distance.masked_fill(~keep, torch.inf).argsort(1)
+        order = fps_knn.argsort(distance.masked_fill(~keep, torch.inf))
         keep = keep & torch.empty_like(keep).scatter(1, order, rank >= size)
     return points, keep
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import gc
 import io
 import math
@@ -62,6 +63,11 @@ class Hardware:
         elif precision == "auto":
             precision = "bf16" if torch.cpu._is_avx512_bf16_supported() else "fp32"
         self.precision = precision
+        if self.device.type == "cpu" and platform.libc_ver()[0] == "glibc":
+            # glibc would return each large tensor's memory to the system, and fault it in again in the next step.
+            mallopt, trim_threshold, mmap_max = ctypes.CDLL(None).mallopt, -1, -4
+            mallopt(mmap_max, 0)
+            mallopt(trim_threshold, 2**31 - 1)
 
     @staticmethod
     def gpus() -> list[str]:

@@ -1,6 +1,6 @@
 """Point-cloud geometry: farthest point sampling, neighbours, patches, interpolation and Chamfer distance.
 
-Copy this file alone. It needs torch and einops; with Triton installed, CUDA tensors take the two kernels below.
+Copy this file alone. It needs torch, numpy and einops; with Triton installed, CUDA tensors take the two kernels below.
 
 Shapes: b clouds, n points, m queries or centres, k neighbours, c channels. Searches return indices and carry no
 gradient; what is gathered with those indices does. Everything runs in at least fp32, also under autocast.
@@ -185,17 +185,29 @@ def _fps_torch(points: Tensor, n: int) -> Tensor:
     return torch.cat(taken, 1)
 
 
+def argsort(values: Tensor) -> Tensor:
+    """The order of non-negative values along the last axis."""
+    if not (values.is_cpu and values.dtype == torch.float32):
+        return values.argsort(-1)
+    # NumPy sorts integers ten times as fast. Such floats order as their bits do, so sort [bits; index].
+    keys = torch.arange(values.shape[-1]).add(values.detach().view(torch.int32), alpha=2**32)
+    keys.numpy().sort()
+    return keys.bitwise_and_(2**32 - 1)
+
+
 def _smallest(distance: Tensor, k: int) -> Tensor:
     """Indices of each row's k smallest entries, in order."""
+    if not distance.is_cpu:
+        return distance.topk(k, largest=False).indices
     n = distance.shape[-1]
     size = math.gcd(n, 2 ** round(math.log2(n / k) / 2))
-    if size < 4 or not distance.is_cpu:
-        return distance.topk(k, largest=False).indices
-    # On CPU, topk is far slower than min. The k smallest entries lie in the k columns with the smallest minima.
+    if size < 4:
+        return argsort(distance)[..., :k]
+    # Sorting is far slower than min. The k smallest entries lie in the k columns with the smallest minima.
     table = rearrange(distance, "b m (size columns) -> b m size columns", size=size)
-    columns = table.amin(2).topk(k, largest=False, sorted=False).indices
+    columns = argsort(table.amin(2))[..., :k]
     candidates = (columns[:, :, None] + torch.arange(0, n, n // size)[:, None]).flatten(2)
-    return candidates.gather(2, distance.gather(2, candidates).topk(k, largest=False).indices)
+    return candidates.gather(2, argsort(distance.gather(2, candidates))[..., :k])
 
 
 def knn(query: Tensor, points: Tensor, k: int) -> Tensor:

@@ -115,9 +115,8 @@ def normed_mlp(*widths: int, bias: bool = False, slope: float = 0, dropout: floa
     """Linear, BatchNorm and a (leaky) ReLU on every layer, the last included."""
     layers = nn.Sequential()
     for inputs, outputs in itertools.pairwise(widths):
-        layers.extend(
-            [nn.Linear(inputs, outputs, bias), BatchNorm(outputs), nn.LeakyReLU(slope) if slope else nn.ReLU()]
-        )
+        activation = nn.LeakyReLU(slope) if slope else nn.ReLU()
+        layers.extend([nn.Linear(inputs, outputs, bias), BatchNorm(outputs), activation])
         layers.extend([nn.Dropout(dropout)] if dropout else [])
     return layers
 
@@ -138,9 +137,20 @@ def on_concat(layers: nn.Sequential, *parts: Tensor) -> Tensor:
     return x
 
 
+def winners(x: Tensor) -> Tensor:
+    """(..., k, c) -> (..., c): the argmax over k, by image pooling, which on CPU is four times as fast as argmax."""
+    image = rearrange(x.detach(), "... k c -> (...) c 1 k")
+    return F.max_pool2d(image, image.shape[2:], return_indices=True)[1].view(*x.shape[:-2], -1)
+
+
 def max_pool(x: Tensor) -> Tensor:
     """(..., k, c) -> (..., c). Backward keeps the winners' indices, not x."""
-    return x.max(-2).values if x.requires_grad else x.amax(-2)
+    if not x.requires_grad:
+        return x.amax(-2)
+    if not x.is_cpu:
+        return x.max(-2).values
+    rows, c = rearrange(x, "... k c -> (...) (k c)"), x.shape[-1]
+    return fps_knn.gather(rows, winners(x).view(-1, c) * c + torch.arange(c)).view(*x.shape[:-2], c)
 
 
 def pool(tokens: Tensor, how: str) -> Tensor:
@@ -294,6 +304,23 @@ def random_split(centers: Tensor, ratio: Sequence[float]) -> tuple[Tensor, Tenso
 # EdgeConv
 
 
+class NeighbourMean(torch.autograd.Function):
+    """Rows (n, c) averaged over neighbours (n, k). Its gradient is the same sum, along the reversed edges."""
+
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor, graph: Tensor) -> Tensor:
+        ctx.save_for_backward(graph)
+        return F.embedding_bag(graph, rows, mode="sum").div_(graph.shape[1])
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        (graph,) = ctx.saved_tensors
+        n, k = graph.shape
+        sources, order = graph.flatten().sort(stable=True)
+        starts = torch.searchsorted(sources, torch.arange(n, device=graph.device))
+        return F.embedding_bag(order // k, gradient.contiguous(), starts, mode="sum").div_(k), None
+
+
 def edge_moments(u: Tensor, v: Tensor, graph: Tensor) -> tuple[Tensor, Tensor]:
     """Mean and variance (b, c), over each cloud's edges j -> i, of uⱼ + vᵢ.
 
@@ -307,19 +334,15 @@ def edge_moments(u: Tensor, v: Tensor, graph: Tensor) -> tuple[Tensor, Tensor]:
     u_mean, v_mean = (share * u).sum(1, keepdim=True), v.mean(1, keepdim=True)
     u, v = u - u_mean, v - v_mean
     bags = fps_knn.flat_index(graph, n).flatten(0, 1)
-    u_bar = F.embedding_bag(bags, u.flatten(0, 1), mode="mean").view_as(u)
+    u_bar = NeighbourMean.apply(u.flatten(0, 1), bags).view_as(u)
     return (u_mean + v_mean)[:, 0], (share * u * u).sum(1) + (v * v.add(u_bar, alpha=2)).mean(1)
 
 
 def neighbour_max(x: Tensor, graph: Tensor) -> Tensor:
     """(b, n, c) -> each point's maximum over its neighbours. Edges exist a chunk at a time, never for backward."""
-    winners = []
     clouds = max(fps_knn.chunk_size(x) // (graph[0].numel() * x.shape[-1]), 1)
-    for values, index in zip(x.detach().split(clouds), graph.split(clouds), strict=True):
-        edges = rearrange(fps_knn.gather(values, index), "b n k c -> (b n) c 1 k")
-        slot = F.max_pool2d(edges, (1, graph.shape[-1]), return_indices=True)[1]
-        winners.append(index.gather(2, slot.reshape(values.shape)))
-    return x.gather(1, torch.cat(winners))
+    chunks = zip(x.detach().split(clouds), graph.split(clouds), strict=True)
+    return x.gather(1, torch.cat([index.gather(2, winners(fps_knn.gather(values, index))) for values, index in chunks]))
 
 
 def merge_moments(mean: Tensor, variance: Tensor, axis: int) -> tuple[Tensor, Tensor]:

@@ -8,18 +8,21 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Annotated, Literal, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from einops import rearrange
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 
 import corruptions
 import fps_knn
 import models
 
 Split = tuple[Tensor, Tensor]  # visible and masked patch indices
+recomputed = partial(checkpoint, use_reentrant=False, preserve_rng_state=False)
 
 
 @dataclass(frozen=True)
@@ -72,8 +75,11 @@ class Folding(nn.Module):
         self.second = models.mlp(width + 3, width, width, 3)
 
     def forward(self, features: Tensor) -> Tensor:
-        shared = rearrange(features, "... c -> ... 1 c")
-        return models.on_concat(self.second, shared, models.on_concat(self.first, shared, self.grid))
+        shared, points = rearrange(features, "... c -> ... 1 c"), self.grid
+        for fold in self.first, self.second:
+            # A fold's first layer is only a sum and a ReLU per point, so backward redoes it instead of keeping it.
+            points = fold[3:](recomputed(models.on_concat, fold[:3], shared, points))
+        return points
 
 
 def shape_decoder(config: Config, width: int, count: int) -> nn.Module:

@@ -54,8 +54,6 @@ if wanted rae || wanted rae-affine; then tokens=yes; else tokens='' vit=none; fi
 
 source "$here/venv.sh"
 use_python requirements.txt
-# glibc would otherwise return each large tensor's memory to the system, and fault it in again in the next step.
-export MALLOC_MMAP_THRESHOLD_=${MALLOC_MMAP_THRESHOLD_:-1073741824} MALLOC_TRIM_THRESHOLD_=${MALLOC_TRIM_THRESHOLD_:-2147483648}
 
 # Sets the data sets of each job (shapes, scenes, classification, few_shot, segmentation, detection) and data_<set>.
 plan=$("$PYTHON" "$here/plan.py" ${data:+"--data=$data"} --preset "$preset" ${vit:+"--vit=$vit"} --up-axis "$up_axis")

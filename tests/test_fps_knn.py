@@ -109,3 +109,11 @@ def test_chamfer_by_hand_and_at_zero():
     assert fps_knn.chamfer(a, b).item() == 1 + (1 + 9) / 2
     fps_knn.chamfer(a, a.detach(), squared=False).backward()
     assert a.grad.tolist() == [[[0, 0, 0]]]
+
+
+@pytest.mark.parametrize("n", [1, 7, 300])
+def test_argsort_is_a_stable_sort(n):
+    values = torch.rand(5, 3, n).mul(20).round() * 10.0 ** torch.randint(-30, 30, (5, 3, 1))  # with zeros and ties
+    values[0, 0, 0] = torch.inf
+    for x in values, values.mT:
+        assert torch.equal(fps_knn.argsort(x), x.argsort(dim=-1, stable=True))

@@ -183,3 +183,13 @@ def test_a_file_works_with_only_those_its_docstring_names(name, trained, tmp_pat
 def test_feature_spread_tells_collapse():
     assert pretrain.spread(torch.ones(8, 5)) == 0
     assert pretrain.spread(torch.tensor([[3.0, 0], [-1, 0]])) == pytest.approx(1)
+
+
+@pytest.mark.parametrize("shape", [(2, 1, 1), (3, 9, 5), (2, 4, 7, 16)])
+def test_max_pool_and_its_gradient(shape):
+    x = torch.randn(shape, dtype=torch.float64, requires_grad=True)
+    for view in x, x.mT:
+        ours, plain = models.max_pool(view), view.amax(-2)
+        weights = torch.randn_like(plain)
+        assert torch.equal(ours, plain)
+        assert torch.equal(*(torch.autograd.grad(y, x, weights)[0] for y in (ours, plain)))
