@@ -20,6 +20,7 @@ from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
+import benchmark_jobs
 import benchmark_stages
 import classifier
 import cli
@@ -28,11 +29,11 @@ import engine
 import fps_knn
 import literal
 import models
+import pages
 import point_dae
 import point_rae
 import presets
 import pretrain
-import report
 import runs
 import tokenizer
 
@@ -147,9 +148,9 @@ def main(argv: cli.Argv = None) -> None:
     flags = cli.parser(__doc__)
     flags.add_argument("--steps", nargs="*", choices=CASES, default=list(CASES), help="which to time")
     flags.add_argument("--batch-size", type=int, help="default: 16 on CPU, the paper's on a GPU")
-    flags.add_argument("--repeats", type=int, default=3, help="timed steps of each side")
+    flags.add_argument("--repeats", type=int, default=5, help="timed steps of each side")
     flags.add_argument("--no-stages", action="store_true", help="leave out the hours of the paper's stages")
-    flags.add_argument("--everything", action="store_true", help="also time geometry, loading, the SVM and predict.py")
+    flags.add_argument("--everything", action="store_true", help="also time all else, at two sizes")
     flags.add_argument("--json", type=Path, help="also write the figures here")
     cli.add_hardware(flags)
     args = flags.parse_args(argv)
@@ -173,7 +174,7 @@ def main(argv: cli.Argv = None) -> None:
         columns["Peak GB"] = "{ours_peak_gb:.1f} / {baseline_peak_gb:.1f}"
     rows = ([name, *(text.format(**figures) for text in columns.values())] for name, figures in steps.items())
     print(", ".join(hardware.describe().values()), "(pairs are ours / the authors' formulation)\n")
-    print(report.markdown(["Step", *columns], rows) if steps else "")
+    print(pages.table(["Step", *columns], rows) if steps else "")
     results: dict[str, Any] = {**hardware.describe(), "steps": steps}
 
     if not args.no_stages:
@@ -182,13 +183,13 @@ def main(argv: cli.Argv = None) -> None:
             for name, command in benchmark_stages.STAGES
         }
         rows = ([name, *(f"{figure:.1f}" for figure in figures.values())] for name, figures in stages.items())
-        print(f"\n{report.markdown(['Stage', 'ms per cloud', 'Training hours', 'GB at its batch'], rows)}")
+        print(f"\n{pages.table(['Stage', 'ms per cloud', 'Training hours', 'GB at its batch'], rows)}")
     if args.everything:
-        results["seconds"] = rest = benchmark_stages.time_the_rest(hardware)
+        results["seconds"] = rest = benchmark_jobs.time_the_rest(hardware)
         rows = (
             [name, " / ".join(sizes), " / ".join(f"{s:.3g}" for s in sizes.values())] for name, sizes in rest.items()
         )
-        print(f"\n{report.markdown(['Job', 'Sizes', 'Seconds'], rows)}")
+        print(f"\n{pages.table(['Job', 'Sizes', 'Seconds'], rows)}")
     if args.json:
         runs.write_json(args.json, results)
 

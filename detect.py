@@ -58,15 +58,12 @@ def crop(points: Tensor, keep: Tensor, truth: Tensor, tries: int) -> tuple[Tenso
     cuboids = torch.cat([corruptions.resample(points, tries, rng, keep), shares * extent], -1)
     inside, real = boxes.contains(cuboids, points) & keep[:, None], truth[..., 6] >= 0
     good = (shares.minimum(shares.roll(1, -1)) / shares.maximum(shares.roll(1, -1)) >= 0.8).any(-1)
-    good &= (inside.sum(-1) >= 0.6 * points.shape[1]) & (boxes.contains(cuboids, truth[..., :3]) & real[:, None]).any(
-        -1
-    )
+    good &= inside.sum(-1) >= 0.6 * points.shape[1]
+    good &= (boxes.contains(cuboids, truth[..., :3]) & real[:, None]).any(-1)
     found = good.any(1, keepdim=True)
     keep = torch.where(found, fps_knn.gather(inside, good.int().argmax(1, keepdim=True))[:, 0], keep)
-    low, high = (
-        points.masked_fill(~keep[..., None], torch.inf).amin(1),
-        points.masked_fill(~keep[..., None], -torch.inf).amax(1),
-    )
+    low = points.masked_fill(~keep[..., None], torch.inf).amin(1)
+    high = points.masked_fill(~keep[..., None], -torch.inf).amax(1)
     outside = found & ((truth[..., :3] < low[:, None]) | (truth[..., :3] > high[:, None])).any(-1)
     return keep, torch.cat([truth[..., :6], truth[..., 6:].masked_fill(outside[..., None], -1)], -1)
 
@@ -113,10 +110,8 @@ def main(argv: cli.Argv = None) -> None:
             return
         engine.seed_all(args.seed)
         model = detr.Detector(start.encoder(sizes), detr.Config(len(dataset.classes), **SIZES[args.preset]))
-        stored, truths = (
-            [hardware.hold(x) for x in (dataset.points, dataset.sizes, dataset.boxes)],
-            [*dataset.boxes[dataset.test]],
-        )
+        stored = [hardware.hold(x) for x in (dataset.points, dataset.sizes, dataset.boxes)]
+        truths = [*dataset.boxes[dataset.test]]
 
         def scenes(index: Tensor) -> tuple[Tensor, Tensor, Tensor]:
             points, counts, truth = (hardware.take(x, index) for x in stored)

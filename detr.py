@@ -69,9 +69,8 @@ class Detector(nn.Module):
             x = layer(x, position, (keys, memory))
             outputs.append(self.norm(x))
         logits, offset, size = (fps_knn.at_least_fp32(head(torch.stack(outputs))) for head in self.heads)
-        return Prediction(
-            logits, torch.cat([centers[:, :q] + offset.sigmoid() - 0.5, size.sigmoid() * extent], -1), extent
-        )
+        found = torch.cat([centers[:, :q] + offset.sigmoid() - 0.5, size.sigmoid() * extent], -1)
+        return Prediction(logits, found, extent)
 
 
 @torch.no_grad()
@@ -97,9 +96,8 @@ def set_loss(prediction: Prediction, truth: Tensor, matched: Tensor) -> dict[str
     labels, weights = torch.where(hit, target[..., 6].long(), background), torch.where(hit, 1, 0.25)
     errors = F.cross_entropy(prediction.logits.flatten(0, 2), labels.flatten(), reduction="none").view_as(hit)
     share = hit / (truth[..., 6] >= 0).sum().clamp(min=1)
-    center, size = (
-        ((prediction.boxes - target[..., :6]).abs().chunk(2, -1)[i] / prediction.extent).sum(-1) for i in (0, 1)
-    )
+    offsets = (prediction.boxes - target[..., :6]).abs().chunk(2, -1)
+    center, size = ((offset / prediction.extent).sum(-1) for offset in offsets)
     losses = {
         "class": ((weights * errors).sum((1, 2)) / weights.sum((1, 2))).sum(),
         "center": (share * center).sum(),

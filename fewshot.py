@@ -19,6 +19,7 @@ import torch
 from torch import Tensor
 from tqdm import tqdm
 
+import classifier
 import cli
 import data
 import engine
@@ -30,7 +31,7 @@ import stage
 WAYS, SHOTS, FOLDS, TEST_CLOUDS = (5, 10), (10, 20), 10, 20
 SCHEDULES: dict[str, dict[str, Any]] = {
     "paper": {"epochs": 150},
-    "small": {"epochs": 10, "batch_size": 16, "evaluate_every": 5},
+    "small": {"epochs": 10, "batch_size": 16, "lr": 1e-3, "evaluate_every": 5},
     "demo": {"epochs": 4, "batch_size": 25, "evaluate_every": 4},
 }
 
@@ -92,9 +93,10 @@ def main(argv: cli.Argv = None) -> None:
     start, dataset = stage.Start.of(args), stage.labelled_data(args)
 
     fixed = {**SCHEDULES[args.preset], "votes": 0, "points": start.config.points}
+    usual = finetune.default_recipe(args, start, scanned=False)
     if start.recipe == "dae":
         fixed["augment"] = "none"
-    elif finetune.default_recipe(args, start, False).readout == "b":
+    elif usual.protocol == "full" and usual.readout in classifier.REGRESSOR_READOUTS:
         fixed["readout"] = "sum"
     recipe, sizes, changes = finetune.resolve(args, start, dataset, **fixed)
     changes |= {"runs": args.runs} if args.runs != FOLDS else {}

@@ -25,6 +25,7 @@ import runs
 import stage
 
 Readout = Literal["a", "b", "c", "d", "sum", "class", "pooled"]
+Measure = Callable[[classifier.Classifier, Tensor, engine.Hardware], dict[str, Any]]  # more figures from test clouds
 
 
 @dataclass(frozen=True)
@@ -43,7 +44,7 @@ class Recipe(engine.Schedule):
 
 SCHEDULES: dict[str, dict[str, Any]] = {
     "paper": {},
-    "small": {"epochs": 11, "lr": 1e-3},
+    "small": {"epochs": 8, "lr": 2e-3},
     "demo": {"epochs": 8, "lr": 3e-3, "votes": 3},
 }
 
@@ -67,6 +68,9 @@ def default_recipe(args: argparse.Namespace, start: stage.Start, scanned: bool) 
     if protocol != "full":
         values["lr"] = 1e-3
     values |= SCHEDULES[args.preset]
+    if args.preset == "small":  # too short for strong augmentation, and a one-layer regressor is too weak alone
+        values = {"augment": "zoom+nudge"} | values | ({"readout": "d"} if values["readout"] == "b" else {})
+        values |= {} if start.config.on_patches else {"epochs": 11, "lr": 3e-3}
     if scanned:  # the papers vote on ModelNet40 only
         values["votes"] = 0
     return Recipe(**values)
@@ -104,10 +108,6 @@ def point_pool(dataset: data.Dataset, count: int, hardware: engine.Hardware) -> 
     return data.at_count(dataset, max(min(count * 1200 // 1024, dataset.smallest), count), hardware.device)
 
 
-def test_clouds(pool: Tensor, count: int, hardware: engine.Hardware) -> Tensor:
-    return hardware.infer(lambda batch: data.to_count(batch, count), pool, 256)
-
-
 def fit(
     model: classifier.Classifier,
     dataset: data.Dataset,
@@ -116,11 +116,12 @@ def fit(
     seed: int,
     run: runs.Run | None = None,
     description: dict[str, Any] | None = None,
+    measure: Measure | None = None,
 ) -> dict[str, float]:
     """Train, and score the test split."""
     count = model.encoder.config.points
     pool = point_pool(dataset, count, hardware)
-    test = hardware.hold(test_clouds(pool[dataset.test], count, hardware))
+    test = hardware.hold(hardware.infer(lambda batch: data.to_count(batch, count), pool[dataset.test], 256))
     train, labels = hardware.hold(pool[dataset.train]), dataset.labels.to(hardware.device)
     truth = dataset.labels[dataset.test]
 
@@ -147,6 +148,9 @@ def fit(
         engine.seed_all(seed, recipe.epochs)
         passes = [hardware.infer(vote, pool[dataset.test], recipe.batch_size, False) for _ in range(recipe.votes)]
         metrics["voting_accuracy"] = accuracy(sum(passes[1:], passes[0]), truth)
+    if measure:
+        engine.seed_all(seed, recipe.epochs)
+        metrics |= measure(model, test.cpu(), hardware)
     return metrics
 
 
@@ -168,13 +172,14 @@ def resolve(
 def classify(
     args: argparse.Namespace,
     name: str,
+    start: stage.Start,
     dataset: data.Dataset,
-    measure: Callable[[classifier.Classifier, Tensor, engine.Hardware], dict[str, Any]] | None = None,
+    measure: Measure | None = None,
     facts: dict[str, Any] | None = None,
     **fixed: Any,
 ) -> None:
-    """Fine-tune in a RUN folder. `measure` adds figures from the trained model and the test clouds."""
-    hardware, start = engine.Hardware(args.device, args.precision), stage.Start.of(args)
+    """Fine-tune in a RUN folder."""
+    hardware = engine.Hardware(args.device, args.precision)
     recipe, sizes, changes = resolve(args, start, dataset, **fixed)
     settings = stage.settings(name, args, dataset, [recipe, sizes], changes, **start.describe(), **facts or {})
     with runs.Run(args.out, settings) as run:
@@ -183,18 +188,14 @@ def classify(
         engine.seed_all(args.seed)
         model = build(start, sizes, recipe, len(dataset.classes), args.preset)
         description = stage.describe(model, "classifier", args, dataset, run)
-        metrics = fit(model, dataset, recipe, hardware, args.seed, run, description)
-        if measure:
-            engine.seed_all(args.seed, recipe.epochs)
-            pool = point_pool(dataset, sizes.points, hardware)[dataset.test]
-            metrics |= measure(model, test_clouds(pool, sizes.points, hardware), hardware)
+        metrics = fit(model, dataset, recipe, hardware, args.seed, run, description, measure)
         run.finish(metrics, hardware.describe())
 
 
 @cli.command
 def main(argv: cli.Argv = None) -> None:
     args = stage.downstream_parser(__doc__, Recipe()).parse_args(argv)
-    classify(args, "finetune", stage.labelled_data(args))
+    classify(args, "finetune", stage.Start.of(args), stage.labelled_data(args))
 
 
 if __name__ == "__main__":

@@ -7,7 +7,15 @@ import models
 
 SIZES: dict[str, dict[str, dict[str, Any]]] = {
     "small": {
-        "transformer": {"width": 128, "depth": 4, "heads": 4, "stride": 32, "embed_width": 32},
+        "transformer": {
+            "points": 256,
+            "width": 128,
+            "depth": 4,
+            "heads": 4,
+            "neighbours": 16,
+            "stride": 8,
+            "embed_width": 32,
+        },
         "dgcnn": {"points": 256, "width": 32, "neighbours": 10},
         "pointnet": {"points": 256, "width": 32},
         "pointnet2": {"points": 512, "width": 32, "neighbours": 8, "stride": 4},

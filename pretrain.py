@@ -13,6 +13,8 @@ from functools import partial
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
+import numpy as np
+import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
@@ -20,6 +22,7 @@ import classifier
 import cli
 import corruptions
 import engine
+import fps_knn
 import models
 import point_dae
 import point_rae
@@ -41,15 +44,17 @@ class Recipe(engine.Schedule):
 
 SCHEDULES: dict[str, dict[str, Any]] = {
     "paper": {},
-    "small": {"epochs": 15, "batch_size": 32, "lr": 1e-3},
+    "small": {"epochs": 14, "batch_size": 32, "lr": 1e-3},
     "demo": {"epochs": 10, "batch_size": 32, "lr": 3e-3},
 }
 ENCODER_SCHEDULES: dict[tuple[str, str], dict[str, Any]] = {
     **{("paper", name): {"epochs": 1200} for name in ("dgcnn", "dgcnn_seg", "pointnet_seg")},
     ("paper", "detr"): {"batch_size": 16, "lr": 5e-4},
-    ("small", "dgcnn"): {"epochs": 26},
+    ("small", "dgcnn"): {"epochs": 22},
     ("demo", "detr"): {"epochs": 4},
 }
+# In a short run the masked patches alone teach a small Transformer little: it needs a larger rate or global loss.
+SMALL_MAE_LR, SMALL_GLOBAL_WEIGHT = 3e-3, 0.2
 DAE_SIZES: dict[str, dict[str, Any]] = {
     "paper": {},
     "small": {"decoder_depth": 1, "decoder_width": 512},
@@ -86,6 +91,11 @@ def resolve(args: argparse.Namespace) -> tuple[list[Any], dict[str, Any]]:
     recipe = replace(recipe, augment=default_augmentation(args.method, args.corruption or corruption, sizes.on_patches))
     if args.method != "supervised":
         recipe = replace(recipe, **ENCODER_SCHEDULES.get((args.preset, sizes.encoder), {}))
+    if args.preset == "small" and sizes.encoder in ("transformer", "hierarchical"):
+        if args.method == "mae":
+            recipe = replace(recipe, lr=SMALL_MAE_LR)
+        elif args.method == "dae":
+            method = [replace(method[0], global_weight=SMALL_GLOBAL_WEIGHT)]
     parts, changes = cli.override(args, f"with --method {args.method}", recipe, sizes, *method)
     check(args, *parts)
     return parts, changes
@@ -150,6 +160,18 @@ def forward(model: Any, clouds: Tensor, corruption: str, tokenize: Callable | No
     return model(points, tokenize, corruptions.corrupt(points, deformation))
 
 
+@torch.no_grad()
+def reconstruct(model: Any, clouds: Tensor, corruption: str, teacher: tokenizer.Tokenizer | None) -> dict[str, Tensor]:
+    """Clouds as they are, as the encoder sees them, and as the model rebuilds them."""
+    output = forward(model, clouds, corruption, teacher.tokenize if teacher else None)
+    if isinstance(model, point_rae.PointRAE):  # the tokenizer's fold turns predicted features into patches
+        rebuilt = fps_knn.join(output.centers, teacher.fold(output.predicted)[1] if teacher else output.predicted)
+    else:
+        rebuilt = output.rebuilt
+    clean = corruptions.resample(clouds, min(1024, clouds.shape[1]))
+    return {"input": clean, "corrupted": output.seen, "reconstructed": rebuilt}
+
+
 def spread(feature: Tensor) -> Tensor:
     """How far unit features lie from their batch's mean: 0 for a collapsed encoder, at most 1."""
     return F.normalize(feature.detach().float(), dim=-1).var(0, correction=0).sum().sqrt()
@@ -190,11 +212,11 @@ def main(argv: cli.Argv = None) -> None:
             pose = partial(corruptions.pose, name=recipe.pose)
             poses = hardware.infer(pose, dataset.points[:size], 256).to(hardware.device)
 
+        def posed(index: Tensor) -> Tensor:
+            return clouds(index) if recipe.pose == "manual" else corruptions.transform(clouds(index), poses[index])
+
         def losses(index: Tensor, _: float) -> dict[str, Tensor]:
-            batch = clouds(index)
-            if recipe.pose != "manual":
-                batch = corruptions.transform(batch, poses[index])
-            batch = corruptions.augment(batch, recipe.augment)
+            batch = corruptions.augment(posed(index), recipe.augment)
             if args.method == "supervised":
                 logits = model(corruptions.resample(batch, sizes.points))
                 return {"loss": classifier.cross_entropy(logits, labels[index]).mean()}
@@ -204,6 +226,12 @@ def main(argv: cli.Argv = None) -> None:
         description = {"method": args.method, "encoder": asdict(sizes), "model": asdict(config)}
         description |= {**stage.preparation(args, dataset), "settings": run.settings}
         log = engine.train(model, losses, size, recipe, hardware, args.seed, run, description)
+        if run.writes and args.method != "supervised" and sizes.encoder != "detr":  # for the report
+            engine.seed_all(args.seed, recipe.epochs)
+            shapes = posed(torch.arange(3, device=hardware.device) * size // 3)
+            views: Any = reconstruct(model, shapes, recipe.corruption, teacher)
+            with runs.atomic(args.out / runs.EXAMPLES) as file:
+                np.savez(file, **{name: view.cpu().numpy() for name, view in views.items()})
         run.finish(engine.final_metrics(log), hardware.describe())
 
 

@@ -112,7 +112,7 @@ def main(argv: cli.Argv = None) -> None:
     flags.add_argument("--setting", choices=("corruptions", *ROTATIONS), default="corruptions", help=text)
     flags.add_argument("--corrupted", type=Path, help="the modelnet_c folder, if it lies elsewhere")
     args = flags.parse_args(argv)
-    dataset = stage.labelled_data(args)
+    start, dataset = stage.Start.of(args), stage.labelled_data(args)
     labels, facts = dataset.labels[dataset.test], {"setting": args.setting}
     if dataset.name == "modelnet40":  # the benchmarks take the first 1,024 of the HDF5 release's 2,048 points
         facts["release"] = "hdf5" if dataset.points.shape[1] == 2048 else "other"
@@ -133,7 +133,7 @@ def main(argv: cli.Argv = None) -> None:
         facts["corruptions_fingerprint"] = data.digest([file.fingerprint for file in files.values()])
         print(f"corruptions: {facts['corruptions']}")
         augment, measure = "scale+translate", partial(under_corruption, files, labels)
-    finetune.classify(args, "robustness", dataset, measure, facts, augment=augment, votes=0)
+    finetune.classify(args, "robustness", start, dataset, measure, facts, augment=augment, votes=0)
 
 
 if __name__ == "__main__":

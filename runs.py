@@ -15,6 +15,7 @@ from typing import IO, Any
 import replicas
 
 FORMAT = 1  # of result.json
+EXAMPLES = "examples.npz"  # a pre-training run's reconstructions
 
 
 @contextlib.contextmanager

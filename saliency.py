@@ -40,7 +40,7 @@ def main(argv: cli.Argv = None) -> None:
     args = flags.parse_args(argv)
     if args.protocol != "linear":
         raise ValueError("saliency is measured with a linear head; visualize.py draws that of any classifier")
-    dataset = stage.labelled_data(args)
+    start, dataset = stage.Start.of(args), stage.labelled_data(args)
 
     def measure(model: classifier.Classifier, clouds: Tensor, hardware: engine.Hardware) -> dict[str, Any]:
         labels = dataset.labels[dataset.test].to(hardware.device)
@@ -48,9 +48,7 @@ def main(argv: cli.Argv = None) -> None:
         return {"saliency_cd": torch.cat([coverage(x, saliency(model, x, y)) for x, y in batches]).mean().item()}
 
     fixed = {"epochs": 300, "lr": 5e-4, "smoothing": 0.0, **finetune.SCHEDULES[args.preset], "votes": 0}
-    finetune.classify(
-        args, "saliency", dataset, measure, **fixed, protocol="linear", points=stage.Start.of(args).config.points
-    )
+    finetune.classify(args, "saliency", start, dataset, measure, **fixed, protocol="linear", points=start.config.points)
 
 
 if __name__ == "__main__":

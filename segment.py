@@ -66,9 +66,8 @@ def index_parts(dataset: data.Dataset) -> tuple[tuple[tuple[int, ...], ...], Ten
 
 def draw(sizes: Tensor, count: int, generator: torch.Generator | None = None) -> Tensor:
     """(b, count) indices, with replacement, into clouds of these sizes."""
-    return (torch.rand(len(sizes), count, device=sizes.device, generator=generator) * sizes[:, None]).long() % sizes[
-        :, None
-    ]
+    uniform = torch.rand(len(sizes), count, device=sizes.device, generator=generator)
+    return (uniform * sizes[:, None]).long() % sizes[:, None]
 
 
 @cli.command

@@ -66,9 +66,8 @@ class Segmenter(nn.Module):
         # Interpolation is linear, so the first Linear moves in front of it: onto m tokens, not n points.
         first: Any = self.propagate[0]
         carried = fps_knn.interpolate(points, centers, F.linear(tokens, first.weight[:, 3:]))
-        return models.pool(pooled, "concat"), [
-            self.propagate[1:](F.linear(points, first.weight[:, :3], first.bias) + carried)
-        ]
+        per_point = self.propagate[1:](F.linear(points, first.weight[:, :3], first.bias) + carried)
+        return models.pool(pooled, "concat"), [per_point]
 
     def forward(self, points: Tensor, categories: Tensor) -> Tensor:
         pooled, stages = self.from_tokens(points) if self.encoder.config.on_patches else self.encoder.per_point(points)

@@ -12,10 +12,8 @@ Without --data, the built-in shapes are drawn.
 from __future__ import annotations
 
 import argparse
-import math
-import textwrap
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -25,6 +23,7 @@ import classifier
 import cli
 import corruptions
 import data
+import figures
 import fps_knn
 import models
 import own_folder
@@ -32,44 +31,13 @@ import point_dae
 import point_rae
 import pretrain
 import readers
+import results
 import runs
 import saliency
 import synthetic
+from figures import Panel
 
 SHOWN_SCORE = 0.3
-
-
-class Panel(NamedTuple):
-    title: str
-    points: Tensor  # (n, 3)
-    scores: Tensor | None = None  # (n,), for colour; without them colour shows depth
-    colours: str = "coolwarm"
-
-
-def new_figure(rows: int, columns: int, width: float, height: float) -> tuple[Any, Any]:
-    from matplotlib.figure import Figure
-
-    figure = Figure((width * columns, height * rows), dpi=110, layout="constrained")
-    return figure, figure.subplots(rows, columns, squeeze=False)
-
-
-def draw_clouds(grid: list[list[Panel]], labels: list[str] | None = None) -> Any:
-    """Every cloud from the same camera, y up, and to the same scale unless it would not fit."""
-    right, up = torch.tensor([0.8, 0.0, -0.6]), torch.tensor([-0.25, 0.91, -0.33])
-    camera = torch.stack([right, up, right.cross(up, 0)], 1)
-    figure, axes = new_figure(len(grid), max(map(len, grid)), 1.9, 2.1)
-    for ax in axes.flat:
-        ax.set(xticks=[], yticks=[], aspect="equal", frame_on=False)
-    for i, row in enumerate(grid):
-        axes[i, 0].set_ylabel(textwrap.fill(labels[i], 28) if labels else "", fontsize=8, parse_math=False)
-        for ax, panel in zip(axes[i], row, strict=False):
-            x, y, depth = (panel.points.float() @ camera).T
-            order, reach = depth.argsort(), max(1.0, 1.03 * float(torch.cat([x, y]).abs().max()))
-            shade, colours = (depth, "viridis") if panel.scores is None else (panel.scores, panel.colours)
-            ax.scatter(x[order], y[order], c=shade[order], cmap=colours, s=max(2500 / len(x), 3), linewidths=0)
-            ax.set(xlim=(-reach, reach), ylim=(-reach, reach))
-            ax.set_title(panel.title, fontsize=9, parse_math=False)
-    return figure
 
 
 def examples(args: argparse.Namespace) -> tuple[data.Dataset, Tensor]:
@@ -93,14 +61,17 @@ def gallery(args: argparse.Namespace) -> Any:
         corrupted = corruptions.corrupt(clean, name)
         title = "clean" if name == "none" else f"{name}\nCD {fps_knn.chamfer(corrupted, clean).mean():.4f}"
         panels.append(Panel(title, corrupted[0]))
-    return draw_clouds([panels[i : i + 6] for i in range(0, len(panels), 6)])
+    return figures.draw_clouds([panels[i : i + 6] for i in range(0, len(panels), 6)])
 
 
-def run_name(settings: dict[str, Any]) -> str:
-    origin = settings.get("checkpoint") or settings
-    changes = (f"{name} {cli.spelt(value)}" for name, value in origin["changes"].items())
-    stage = [] if settings["stage"] in ("pretrain", "saliency") else [settings["stage"]]
-    return ", ".join(filter(None, [origin.get("method"), settings.get("encoder"), *changes, *stage]))
+def run_names(folders: list[Path]) -> list[str]:
+    """Each run's model, or its folder where two would share a name."""
+    settings = (
+        runs.read_json(run / "settings.json") if run.is_dir() else models.load_checkpoint(run)["settings"]
+        for run in folders
+    )
+    names = list(map(results.model_name, settings))
+    return names if len({*names}) == len(names) else list(map(str, folders))
 
 
 def find_tokenizer(run: Path, checkpoint: dict[str, Any], given: Path | None) -> Any:
@@ -114,42 +85,30 @@ def find_tokenizer(run: Path, checkpoint: dict[str, Any], given: Path | None) ->
     raise ValueError(f"{run}: name the tokenizer that it was trained with, as --tokenizer RUN")
 
 
-@torch.no_grad()
-def rebuild(run: Path, clouds: Tensor, tokenizer: Path | None) -> tuple[Tensor, Tensor, str]:
-    """What a pre-trained model sees of the clouds, what it rebuilds, and its name."""
+def rebuild(run: Path, clouds: Tensor, args: argparse.Namespace) -> figures.Views:
     checkpoint = models.load_checkpoint(run)
     if "model" not in checkpoint or checkpoint["method"] == "supervised":
         raise ValueError(f"{run}: has no decoder; reconstructions need a self-supervised run of pretrain.py")
-    rae, settings = checkpoint["method"] == "rae", checkpoint["settings"]
-    config = (point_rae.Config if rae else point_dae.Config)(**checkpoint["model"])
+    rae = checkpoint["method"] == "rae"
+    config: Any = (point_rae.Config if rae else point_dae.Config)(**checkpoint["model"])
     model = models.restore(point_rae.PointRAE if rae else point_dae.build, config, checkpoint)
-    teacher = find_tokenizer(run, checkpoint, tokenizer) if rae and checkpoint["model"]["target"] == "tokens" else None
-    corruption = settings.get("config", {}).get("corruption", "drop_patch")
-    output = pretrain.forward(model, clouds, corruption, teacher.tokenize if teacher else None)
-    if not rae:
-        return output.seen, output.rebuilt, run_name(settings)
-    patches = teacher.fold(output.predicted)[1] if teacher else output.predicted  # the tokenizer's fold reads f
-    return output.seen, fps_knn.join(output.centers, patches), run_name(settings)
+    teacher = find_tokenizer(run, checkpoint, args.tokenizer) if rae and config.target == "tokens" else None
+    corruption = checkpoint["settings"].get("config", {}).get("corruption", "drop_patch")
+    torch.manual_seed(args.seed)
+    return pretrain.reconstruct(model, clouds, corruption, teacher)
 
 
 def reconstructions(args: argparse.Namespace) -> Any:
     """Point-DAE, Fig. 9 and 10; Point-RAE, Fig. 5. A Transformer rebuilds the masked patches only."""
     dataset, index = examples(args)
-    clouds, grid, labels = dataset.points[index], [], []
-    clean = corruptions.resample(clouds, min(1024, clouds.shape[1]))
-    for run in args.runs:
-        torch.manual_seed(args.seed)
-        seen, rebuilt, name = rebuild(run, clouds, args.tokenizer)
-        views = {"input": clean, "corrupted": seen, "reconstructed": rebuilt}
-        grid.append([Panel(title, view[i]) for i in range(len(clouds)) for title, view in views.items()])
-        labels.append(name)
-    return draw_clouds(grid, labels)
+    views = [rebuild(run, dataset.points[index], args) for run in args.runs]
+    return figures.draw_views(dict(zip(run_names(args.runs), views, strict=True)))
 
 
 def saliency_maps(args: argparse.Namespace) -> Any:
     """Point-DAE, Fig. 11: red points move the true class's logit most. CD is Table XIV's score for the shape."""
     dataset, index = examples(args)
-    grid, labels = [], []
+    grid = []
     for run in args.runs:
         checkpoint = models.load_checkpoint(run)
         if checkpoint.get("classes") != dataset.classes:
@@ -160,8 +119,7 @@ def saliency_maps(args: argparse.Namespace) -> Any:
             f"{dataset.classes[y]}, CD {cd:.1f}" for y, cd in zip(truth, saliency.coverage(points, scores), strict=True)
         ]
         grid.append(list(map(Panel, titles, points, scores.argsort().argsort())))
-        labels.append(run_name(checkpoint["settings"]))
-    return draw_clouds(grid, labels)
+    return figures.draw_clouds(grid, run_names(args.runs))
 
 
 def curves(args: argparse.Namespace) -> Any:
@@ -169,21 +127,7 @@ def curves(args: argparse.Namespace) -> Any:
     logs = {run: runs.read_log(run) for run in args.runs}
     if empty := [run for run, log in logs.items() if not log or "epoch" not in log[0]]:
         raise ValueError(f"{empty[0]}: has no log.jsonl of epochs")
-    keys = list(
-        dict.fromkeys(key for log in logs.values() for line in log for key in line if isinstance(line[key], float))
-    )
-    figure, axes = new_figure(math.ceil(len(keys) / 3), min(len(keys), 3), 4, 3.2)
-    lines = {}
-    for ax, key in zip(axes.flat, keys, strict=False):
-        ax.set(title=key, xlabel="epoch")
-        for i, (run, log) in enumerate(logs.items()):
-            if points := [(line["epoch"], line[key]) for line in log if key in line]:
-                (lines[run],) = ax.plot(*zip(*points, strict=True), color=f"C{i}", marker="." * (len(points) < 30))
-    for ax in axes.flat[len(keys) :]:
-        ax.remove()
-    names = [run_name(runs.read_json(run / "settings.json")) for run in lines]
-    figure.legend(lines.values(), names, loc="outside lower center", fontsize=8)
-    return figure
+    return figures.draw_curves({name: [logs[run]] for name, run in zip(run_names(args.runs), args.runs, strict=True)})
 
 
 def predictions(args: argparse.Namespace) -> Any:
@@ -200,8 +144,8 @@ def predictions(args: argparse.Namespace) -> Any:
             labelled = np.c_[readers.upright(arrays["points"][rows], file, args.up_axis), arrays["parts"][rows]]
             cloud = torch.from_numpy(readers.prepare(labelled, channels=4))
             panels.append(Panel(file.name, cloud[:, :3], cloud[:, 3].unique(return_inverse=True)[1], "Dark2"))
-        return draw_clouds([panels[i : i + 6] for i in range(0, len(panels), 6)])
-    figure, axes = new_figure(1, len(shown), 6, 6)
+        return figures.draw_clouds([panels[i : i + 6] for i in range(0, len(panels), 6)])
+    figure, axes = figures.new_figure(1, len(shown), 6, 6)
     for ax, (file, rows) in zip(axes[0], shown, strict=True):
         scene = readers.read(file, "y")
         x, y, z = scene[:: len(scene) // 20_000 + 1].T
@@ -236,10 +180,7 @@ def main(argv: cli.Argv = None) -> None:
     if args.out.suffix not in (".png", ".pdf", ".svg"):
         raise ValueError(f"{args.out}: --out must end in .png, .pdf or .svg")
     torch.manual_seed(args.seed)
-    figure = pictures[args.picture](args)
-    args.out.parent.mkdir(parents=True, exist_ok=True)
-    with runs.atomic(args.out) as file:
-        figure.savefig(file, format=args.out.suffix[1:])
+    figures.save(pictures[args.picture](args), args.out)
     print(f"Wrote {args.out}")
 
 

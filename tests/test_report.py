@@ -1,14 +1,20 @@
 import re
+import shutil
+from base64 import b64encode
+from html.parser import HTMLParser
 
 import pytest
 from support import ROOT, refused, result, write_modelnet
 
+import comparison
 import detect
 import fewshot
+import figures
 import finetune
 import pretrain
 import report
 import reproduce
+import results
 import runs
 import segment
 import synthetic
@@ -32,6 +38,15 @@ def write(folder, trained, accuracy, seed=0, official=True, pretraining=None, **
 def page(folder, *flags):
     report.main([folder, *flags])
     return (folder / "report.md").read_text()
+
+
+def parsed(folder):
+    """The tags of report.html with their attributes, and its text."""
+    tags, text, parser = [], [], HTMLParser()
+    parser.handle_starttag = lambda tag, attributes: tags.append((tag, dict(attributes)))
+    parser.handle_data = text.append
+    parser.feed((folder / "report.html").read_text())
+    return tags, "".join(text)
 
 
 def test_paper_runs_stand_beside_the_papers_figures(tmp_path, trained):
@@ -65,8 +80,35 @@ def test_no_other_run_does(tmp_path, trained, flaw):
 def test_users_names_stay_text(tmp_path, trained):
     made = result(trained / "classifier")
     made["data"]["name"] = "folder:a|b\n<script>[x](y)"
+    made["changes"] = {"augment": "![x](x.png) $\\no$ <b>"}
     runs.write_json(tmp_path / "result.json", made)
+    shutil.copy(trained / "classifier" / "log.jsonl", tmp_path)
     assert r"a\|b \<script\>\[x\](y)" in page(tmp_path)
+    tags, text = parsed(tmp_path)
+    assert not {"script", "a", "b"} & {tag for tag, _ in tags} and [tag for tag, _ in tags].count("img") == 1
+    assert "a|b <script>[x](y)" in text and made["changes"]["augment"] in text
+
+
+def test_the_html_page_holds_its_tables_and_pictures(tmp_path, trained):
+    home = shutil.copytree(trained, tmp_path / "runs")
+    for seed, accuracy in enumerate([90, 92, 94]):
+        write(home / str(seed), trained, accuracy, seed)
+    files = re.findall(r"!\[.*\]\((.*)\)", page(home))
+    tags, text = parsed(home)
+    sources = [attributes["src"] for _, attributes in tags if "src" in attributes or "href" in attributes]
+    assert len(files) == 3  # curves of pre-training and of fine-tuning, and reconstructions
+    assert sources == [f"data:image/png;base64,{b64encode((home / file).read_bytes()).decode()}" for file in files]
+    assert "92.0 ± 2.0 (3)" in text and "Feature spread" in text and "|" not in text
+
+    (home / "rae" / "examples.npz").write_bytes(b"PK\x03\x04")
+    assert "examples.npz: is damaged" in refused(report, home)
+
+
+def test_a_curve_is_the_mean_of_its_seeds_and_its_band_their_range():
+    logs = [[{"epoch": 1, "loss": a}, {"epoch": 2, "loss": b}] for a, b in ((1.0, 2.0), (2.0, 2.0), (6.0, 5.0))]
+    (ax,) = figures.draw_curves({"model": logs}).axes
+    assert ax.lines[0].get_xydata().tolist() == [[1, 3], [2, 3]]
+    assert {*map(tuple, ax.collections[0].get_paths()[0].vertices.tolist())} == {(1, 1), (2, 2), (1, 6), (2, 5)}
 
 
 def test_nothing_to_report(tmp_path):
@@ -93,13 +135,13 @@ def test_every_table_and_figure_at_demo_size(tmp_path, monkeypatch):
         monkeypatch.setitem(stage.SCHEDULES, "demo", stage.SCHEDULES["demo"] | {"epochs": epochs, "batch_size": 100})
     monkeypatch.setattr(fewshot, "FOLDS", 2)
     reproduce.main(["all", "--preset", "demo", "--out", tmp_path])
-    results, text = report.collect(tmp_path), (tmp_path / "report.md").read_text()
+    finished, text = results.collect(tmp_path), (tmp_path / "report.md").read_text()
     for name, table in tables.TABLES.items():
         assert f"## {table.title}" in text and (tmp_path / f"{name}.png").exists() == bool(table.picture)
         for row, column, cell, _ in table.cells():
-            found = [made for made in results if report.fills(made, cell)]
-            assert report.summary(found, cell.metric), (name, row, column)
-            assert len({report.value(made, cell.metric) for made in found}) == 1, (name, row, column)
+            found = [made for made in finished if comparison.fills(made, cell)]
+            assert results.summary(found, cell.metric), (name, row, column)
+            assert len({results.value(made, cell.metric) for made in found}) == 1, (name, row, column)
     assert "Ours / the paper's" not in text
 
 

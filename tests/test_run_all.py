@@ -22,7 +22,7 @@ import finetune
 import launcher
 import pretrain
 import probe
-import report
+import results
 import runs
 import segment
 
@@ -82,13 +82,13 @@ def test_the_demo_finishes_prints_its_table_and_is_skipped_the_second_time(tmp_p
     done = run_all(cwd=tmp_path)
     assert done.returncode == 0, done.stderr
     assert "this is the demo" in done.stdout and done.stdout.rstrip().endswith("|") and "Not comparable" in done.stdout
-    made = report.collect(tmp_path / "runs" / "demo")
+    made = results.collect(tmp_path / "runs" / "demo")
     assert len(made) == 29 and all(run["accuracy"] > 35 for run in made if "accuracy" in run)
     assert sum("instance_miou" in run for run in made) == 4 and sum("ap25" in run for run in made) == 2
     subprocess.run(["bash", "-ec", runnable(blocks("docs/tables.md", "bash")[0])], cwd=tmp_path, check=True)
     assert len([*tmp_path.glob("*.png")]) == 4
     again = run_all("--models", "dgcnn", cwd=tmp_path)
-    assert again.stdout.count("finished already") == 7 and report.collect(tmp_path / "runs" / "demo") == made
+    assert again.stdout.count("finished already") == 7 and results.collect(tmp_path / "runs" / "demo") == made
 
 
 @pytest.mark.slow
@@ -124,7 +124,7 @@ def test_the_other_official_layouts(tmp_path, release, models):
         support.write_shapenet(tmp_path / "data" / "ShapeNet55", lists=False)
     done = run_all("--data=data", "--preset", "demo", "--models", models, cwd=tmp_path)
     assert done.returncode == 0 and "lack of data" in done.stderr and "obj_bg" in done.stderr, done.stderr
-    made = report.collect(tmp_path / "runs")
+    made = results.collect(tmp_path / "runs")
     assert sum(run["data"]["name"] == "modelnet40" and "accuracy" in run for run in made) == 4
     assert sum("instance_miou" in run for run in made) == 2
 
