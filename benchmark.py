@@ -36,6 +36,7 @@ import presets
 import pretrain
 import runs
 import tokenizer
+from benchmark_stages import WARM_UP, clock, peak_bytes
 
 Loss = Callable[[Tensor], Tensor]
 
@@ -102,6 +103,20 @@ def rae_finetune(device: torch.device) -> Case:
 CASES = {case.__name__: case for case in (dae_transformer, dae_dgcnn, rae, rae_finetune)}
 
 
+def activation_bytes(model: torch.nn.Module, forward: Callable[[], Any]) -> int:
+    """What a forward pass saves for backward, apart from the weights."""
+    saved: dict[int, Tensor] = {}
+
+    def note(tensor: Tensor) -> Tensor:
+        saved[tensor.untyped_storage().data_ptr()] = tensor = tensor.detach()  # held, so no address is used twice
+        return tensor
+
+    with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+        forward()
+    weights = {parameter.untyped_storage().data_ptr() for parameter in model.parameters()}
+    return sum(tensor.untyped_storage().nbytes() for address, tensor in saved.items() if address not in weights)
+
+
 def work(model: nn.Module, loss: Loss, clouds: Tensor) -> tuple[float, float]:
     """Per cloud, in fp32: GFLOP forward and backward, and the MB of activations saved for backward."""
 
@@ -112,7 +127,7 @@ def work(model: nn.Module, loss: Loss, clouds: Tensor) -> tuple[float, float]:
     with counter, sdpa_kernel(SDPBackend.MATH):  # nor does it know the CPU's fused attention
         loss(clouds).backward()
     model.zero_grad()
-    activations = benchmark_stages.activation_bytes(model, partial(loss, clouds))
+    activations = activation_bytes(model, partial(loss, clouds))
     return counter.get_total_flops() / 1e9 / len(clouds), activations / 1e6 / len(clouds)
 
 
@@ -121,21 +136,18 @@ def as_losses(loss: Loss, clouds: Tensor, _: float) -> dict[str, Tensor]:
 
 
 def measure(case: Case, hardware: engine.Hardware, batch_size: int, repeats: int) -> dict[str, Any]:
-    cuda, exact = hardware.device.type == "cuda", engine.Hardware(str(hardware.device), "fp32")
+    exact = engine.Hardware(str(hardware.device), "fp32")
     clouds = torch.rand(batch_size, case.stored_points, 3, device=hardware.device) * 2 - 1
     sides = {"baseline": (case.baseline, exact), "fp32": (case.ours, exact), "ours": (case.ours, hardware)}
-    steppers = {name: engine.Stepper(case.model, engine.Schedule(lr=1e-5), where) for name, (_, where) in sides.items()}
-    seconds: dict[str, list[float]] = {name: [] for name in sides}
-    peaks = {}
-    for _ in range(repeats + 1):  # the first round warms up
-        for name, (loss, _) in sides.items():
-            if cuda:
-                torch.cuda.reset_peak_memory_stats(hardware.device)
-            step = partial(steppers[name], partial(as_losses, loss), clouds, 0.5)
-            seconds[name].append(benchmark_stages.clock(step, hardware.device))
-            if cuda:
-                peaks[f"{name}_peak_gb"] = torch.cuda.max_memory_allocated(hardware.device) / 1e9
-    baseline, fp32, ours = (statistics.median(seconds[name][1:]) for name in sides)
+    steps = {
+        name: partial(
+            engine.Stepper(case.model, engine.Schedule(lr=1e-5), where), partial(as_losses, loss), clouds, 0.5
+        )
+        for name, (loss, where) in sides.items()
+    }
+    rounds = [[clock(step, hardware.device) for step in steps.values()] for _ in range(WARM_UP + repeats)]
+    baseline, fp32, ours = map(statistics.median, zip(*rounds[WARM_UP:], strict=True))
+    peaks = {f"{name}_peak_gb": peak_bytes(step, hardware.device) / 1e9 for name, step in steps.items()}
     (gflop, mb), (baseline_gflop, baseline_mb) = (work(case.model, f, clouds[:16]) for f in (case.ours, case.baseline))
     figures = {"speedup": baseline / ours, "speedup_fp32": baseline / fp32, "gflop": gflop}
     figures |= {"baseline_gflop": baseline_gflop, "activation_mb": mb, "baseline_activation_mb": baseline_mb}
@@ -169,9 +181,8 @@ def main(argv: cli.Argv = None) -> None:
         "GFLOP per cloud": "{gflop:.1f} / {baseline_gflop:.1f}",
         "Activation MB per cloud": "{activation_mb:.1f} / {baseline_activation_mb:.1f}",
         "Step, s": "{seconds:.3f} / {baseline_seconds:.3f}",
+        "Peak GB of a step": "{ours_peak_gb:.2f} / {baseline_peak_gb:.2f}",
     }
-    if hardware.device.type == "cuda":
-        columns["Peak GB"] = "{ours_peak_gb:.1f} / {baseline_peak_gb:.1f}"
     rows = ([name, *(text.format(**figures) for text in columns.values())] for name, figures in steps.items())
     print(", ".join(hardware.describe().values()), "(pairs are ours / the authors' formulation)\n")
     print(pages.table(["Step", *columns], rows) if steps else "")

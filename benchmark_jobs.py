@@ -31,6 +31,7 @@ import probe
 from benchmark_stages import clock, time_stage
 
 Job = tuple[str, str, Callable[[], Any]]  # what, its size, and a call that does it
+SCALES = (1, 10)
 STEPS = [  # a data set, a stage at the small preset's widths, and its usual points per cloud
     ("shapenet55", "dvae", 256),
     *(("shapenet55", f"pretrain --encoder {name}", 256) for name in models.PAPER_ENCODERS if name != "detr"),
@@ -108,7 +109,7 @@ def commands(folder: Path, hardware: engine.Hardware, scale: int) -> Iterator[Jo
 def time_the_rest(hardware: engine.Hardware) -> dict[str, dict[str, float]]:
     """Seconds for each job, at a usual size and at ten times that. Loading needs 6 GB of temporary disk space."""
     seconds: dict[str, dict[str, float]] = {}
-    for scale in 1, 10:
+    for scale in SCALES:
         for name, size, job in geometry(hardware.device, scale):
             seconds.setdefault(name, {})[size] = min(clock(job, hardware.device) for _ in range(2))
         for name, command, points in STEPS:

@@ -4,17 +4,17 @@ from __future__ import annotations
 
 import importlib
 import importlib.util
+import itertools
 import os
 import statistics
 import tempfile
 import time
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, cast
 from unittest import mock
 
 import torch
-from torch import Tensor
 
 import data
 import engine
@@ -23,6 +23,7 @@ import pretrain
 import tokenizer
 import vit
 
+WARM_UP = 2  # steps that are not timed, while the allocator grows
 SETS = {  # training clouds, stored points
     "shapenet55": (52_470, 8192),
     "modelnet40": (9843, 8192),
@@ -61,18 +62,17 @@ def clock(function: Callable[[], Any], device: torch.device) -> float:
     return time.perf_counter() - start
 
 
-def activation_bytes(model: torch.nn.Module, forward: Callable[[], Any]) -> int:
-    """What a forward pass saves for backward, apart from the weights."""
-    saved: dict[int, Tensor] = {}
-
-    def note(tensor: Tensor) -> Tensor:
-        saved[tensor.untyped_storage().data_ptr()] = tensor = tensor.detach()  # held, so no address is used twice
-        return tensor
-
-    with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
-        forward()
-    weights = {parameter.untyped_storage().data_ptr() for parameter in model.parameters()}
-    return sum(tensor.untyped_storage().nbytes() for address, tensor in saved.items() if address not in weights)
+def peak_bytes(function: Callable[[], Any], device: torch.device) -> int:
+    """The most memory that one call holds at once, beyond what was held before it."""
+    if device.type == "cuda":
+        torch.cuda.reset_peak_memory_stats(device)
+        before = torch.cuda.memory_allocated(device)
+        function()
+        return torch.cuda.max_memory_allocated(device) - before
+    with torch.autograd.profiler.profile(profile_memory=True, use_kineto=True) as profile:
+        function()
+    events = sorted(cast(Any, profile.kineto_results).events(), key=lambda event: event.start_ns())
+    return max(itertools.accumulate(event.nbytes() for event in events if event.name() == "[memory]"))
 
 
 def random_set(name: str, size: int) -> data.Dataset:
@@ -94,12 +94,18 @@ def time_stage(name: str, command: str, hardware: engine.Hardware, repeats: int)
         batch = min(size, schedule.batch_size)
         index = torch.arange(batch, device=hardware.device)
         step = partial(engine.Stepper(model.to(hardware.device), schedule, hardware), losses, index, 0.5)
-        seconds = statistics.median([clock(step, hardware.device) for _ in range(repeats + 1)][1:]) / batch
-        with hardware.autocast():
-            activations = activation_bytes(model, partial(losses, index, 0.5)) / batch
+        seconds = statistics.median([clock(step, hardware.device) for _ in range(WARM_UP + repeats)][WARM_UP:]) / batch
+
+        def gradient() -> None:
+            with hardware.autocast():
+                loss = losses(index, 0.5)["loss"]
+            loss.backward()
+
+        gradient()  # with the weights' gradients in place, what a pass adds grows with the batch
+        per_cloud = peak_bytes(gradient, hardware.device) / batch
         weights = sum(p.nbytes * (4 if p.requires_grad else 1) for p in model.parameters())  # with gradients and Adam
         figures = {"ms_per_cloud": 1000 * seconds, "hours": seconds * SETS[name][0] * schedule.epochs / 3600}
-        raise Timed(figures | {"gb": (activations * schedule.batch_size + weights) / 1e9})
+        raise Timed(figures | {"gb": (per_cloud * schedule.batch_size + weights) / 1e9})
 
     size = 128 if hardware.device.type == "cuda" else 2 if name.startswith("scannet") else 8
     script, *flags = command.split()

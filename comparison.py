@@ -1,4 +1,4 @@
-"""Fill the papers' tables with finished runs. Only the paper's recipe on the official data stands beside its figure."""
+"""Fill the papers' tables with finished runs. Only a paper's own experiment stands beside its figure."""
 
 from __future__ import annotations
 

@@ -97,7 +97,7 @@ def main(argv: cli.Argv = None) -> None:
     flags = cli.parser(f"{__doc__}\n" + "\n".join(f"{name:10} {table.title}" for name, table in tables.TABLES.items()))
     flags.add_argument("names", nargs="+", choices=[*tables.TABLES, "all"], metavar="TABLE", help="see above, or all")
     flags.add_argument("--data", type=Path, help="a folder of official data sets, or one labelled folder")
-    flags.add_argument("--out", type=Path, required=True, help="the folder for runs, pictures and report.md")
+    flags.add_argument("--out", type=Path, required=True, help="the folder for runs, pictures and the report")
     flags.add_argument("--preset", choices=cli.PRESETS, default="paper", help="model sizes and training length")
     flags.add_argument("--seeds", type=int, default=1, help="repeat with seeds 0 to N-1")
     flags.add_argument("--vit", help="the tokenizer's image ViT (default: the preset's)")

@@ -88,7 +88,7 @@ def pretraining_name(origin: Result) -> str:
     """What a run of dvae.py, pretrain.py or convert.py made."""
     if origin["stage"] == "dvae":
         return "tokenizer" + spelt_changes(origin["changes"])
-    name = METHODS.get(origin.get("method", ""), origin["stage"]) + spelt_changes(origin["changes"])
+    name = str(METHODS.get(origin.get("method", ""), origin["stage"])) + spelt_changes(origin["changes"])
     if origin["stage"] == "convert":
         name += f" (imported {origin['data']['fingerprint'][:6]})"
     if (origin.get("tokenizer") or {}).get("changes"):

@@ -9,7 +9,7 @@ bash run_all.sh [--data DIR] [--out DIR] [--preset demo|small|paper] [--seeds N]
                 [--models rae,dae,dgcnn,detr] [--vit NAME|FOLDER|none] [--up-axis x|y|z] [--extra 'RUN FLAGS']
 
   --data     a folder of official data sets, or one folder of clouds (default: ./data; without it, the demo)
-  --out      where runs and report.md go (default: runs/<preset>)
+  --out      where runs and the report go (default: runs/<preset>)
   --preset   default: paper, or demo if there is no data
   --seeds    repeat everything with seeds 0 to N-1 (default: 1)
   --models   any of rae, dae, dgcnn, detr (the default four), mae, rae-affine, rae-points

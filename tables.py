@@ -1,6 +1,6 @@
 """The papers' tables and figures: the runs behind each cell, and the figure the paper gives for it.
 
-A cell is what its table, its row and its column say together. reproduce.py runs cells; report.py fills them in.
+A cell is what its table, its row and its column say together. reproduce.py runs cells; comparison.py fills them in.
 """
 
 from __future__ import annotations

@@ -1,6 +1,5 @@
 """Whole commands, as a user types them."""
 
-import json
 import os
 import re
 import shutil
@@ -13,8 +12,6 @@ import support
 import trimesh
 from support import ROOT, result, run_all, script
 
-import benchmark
-import benchmark_stages
 import detect
 import dvae
 import fewshot
@@ -174,26 +171,6 @@ def test_each_paper_size_recipe_takes_real_steps(tmp_path):
     sizes = run(detect, "boxes", "--data", rooms, "--checkpoint", tmp_path / "detr")
     assert (sizes["points"], sizes["points"] / sizes["stride"]) == (40_000, 2048)
     shutil.rmtree(tmp_path)  # gigabytes of checkpoints
-
-
-@pytest.mark.slow
-def test_the_benchmarks_baseline_does_the_authors_work(tmp_path):
-    """Their FLOPs were counted on their code at batch 16; per cloud they do not depend on the batch."""
-    benchmark.main(
-        ["--json", tmp_path / "out.json", "--batch-size", 2, "--repeats", 1, "--device", "cpu", "--no-stages"]
-    )
-    steps = json.loads((tmp_path / "out.json").read_text())["steps"]
-    for name, gflop in {"dae_transformer": 17.1, "dae_dgcnn": 14.9, "rae": 45.0, "rae_finetune": 36.5}.items():
-        assert steps[name]["gflop"] < steps[name]["baseline_gflop"] == pytest.approx(gflop, rel=0.05)
-
-
-@pytest.mark.slow
-def test_the_benchmark_reaches_into_the_stages(tmp_path, monkeypatch):
-    monkeypatch.setattr(benchmark_stages, "STAGES", [("few-shot", "finetune --encoder pointnet --epochs 150")])
-    benchmark.main(["--json", tmp_path / "out.json", "--repeats", 1, "--steps"])
-    (figures,) = json.loads((tmp_path / "out.json").read_text())["stages"].values()
-    clouds = 10 * 150 * (50 + 100 + 100 + 200)
-    assert figures["hours"] == pytest.approx(figures["ms_per_cloud"] * clouds / 3.6e6) and 0.1 < figures["gb"] < 2
 
 
 @pytest.mark.slow

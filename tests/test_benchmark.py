@@ -1,0 +1,50 @@
+import json
+
+import pytest
+import torch
+
+import benchmark
+import benchmark_jobs
+import benchmark_stages
+import engine
+
+
+def test_peak_memory_is_the_most_held_at_once():
+    held = torch.ones(10**6)
+
+    def work():
+        first = held * 2
+        (first + 1).sum()  # 8 MB
+        del first
+        held.neg()
+
+    assert benchmark_stages.peak_bytes(work, held.device) == pytest.approx(8e6, rel=0.01)
+
+
+@pytest.mark.slow
+def test_every_other_job_runs(monkeypatch):
+    monkeypatch.setattr(benchmark_jobs, "SCALES", (1,))
+    monkeypatch.setitem(benchmark_jobs.fewshot.SCHEDULES, "small", {"epochs": 1, "batch_size": 100})
+    seconds = benchmark_jobs.time_the_rest(engine.Hardware())
+    assert {"first load", "detect, small, per cloud", "the 40 few-shot runs, small Transformer"} <= seconds.keys()
+    assert all(figure > 0 for sizes in seconds.values() for figure in sizes.values())
+
+
+@pytest.mark.slow
+def test_the_benchmarks_baseline_does_the_authors_work(tmp_path):
+    """Their FLOPs were counted on their code at batch 16; per cloud they do not depend on the batch."""
+    benchmark.main(
+        ["--json", tmp_path / "out.json", "--batch-size", 2, "--repeats", 1, "--device", "cpu", "--no-stages"]
+    )
+    steps = json.loads((tmp_path / "out.json").read_text())["steps"]
+    for name, theirs in {"dae_transformer": 17.1, "dae_dgcnn": 14.9, "rae": 45.0, "rae_finetune": 36.5}.items():
+        assert steps[name]["gflop"] < steps[name]["baseline_gflop"] == pytest.approx(theirs, rel=0.05)
+
+
+@pytest.mark.slow
+def test_the_benchmark_reaches_into_the_stages(tmp_path, monkeypatch):
+    monkeypatch.setattr(benchmark_stages, "STAGES", [("few-shot", "finetune --encoder pointnet --epochs 150")])
+    benchmark.main(["--json", tmp_path / "out.json", "--repeats", 1, "--steps"])
+    (figures,) = json.loads((tmp_path / "out.json").read_text())["stages"].values()
+    clouds = 10 * 150 * (50 + 100 + 100 + 200)
+    assert figures["hours"] == pytest.approx(figures["ms_per_cloud"] * clouds / 3.6e6) and 0.1 < figures["gb"] < 2
