@@ -42,14 +42,14 @@ def draw_clouds(grid: list[list[Panel]], labels: list[str] | None = None) -> Any
     for ax in axes.flat:
         ax.set(xticks=[], yticks=[], aspect="equal", frame_on=False)
     for i, row in enumerate(grid):
-        axes[i, 0].set_ylabel(textwrap.fill(labels[i], 28) if labels else "", fontsize=8, parse_math=False)
+        axes[i, 0].set_ylabel(textwrap.fill(labels[i], 24) if labels else "", fontsize=10, parse_math=False)
         for ax, panel in zip(axes[i], row, strict=False):
             x, y, depth = (panel.points.float() @ camera).T
             order, reach = depth.argsort(), max(1.0, 1.03 * float(torch.cat([x, y]).abs().max()))
             shade, colours = (depth, "viridis") if panel.scores is None else (panel.scores, panel.colours)
             ax.scatter(x[order], y[order], c=shade[order], cmap=colours, s=max(2500 / len(x), 3), linewidths=0)
             ax.set(xlim=(-reach, reach), ylim=(-reach, reach))
-            ax.set_title(panel.title, fontsize=9, parse_math=False)
+            ax.set_title(panel.title, fontsize=10, parse_math=False)
     return figure
 
 
@@ -81,7 +81,10 @@ def draw_curves(models: Mapping[str, list[Log]], wanted: Sequence[str] | None = 
     figure, axes = new_figure(math.ceil(len(series) / 3), min(max(len(series), 2), 3), 4, 3 + 0.1 * len(models))
     lines = {}
     for ax, (key, curves) in zip(axes.flat, series.items(), strict=False):
-        ax.set(title=key, xlabel="epoch", yscale="log" if key == "loss" else "linear")
+        ax.set(title=key, xlabel="epoch")
+        if key == "loss" and len(curves) > 1:  # methods' losses differ in scale
+            ax.set_yscale("log", base=2)
+            ax.yaxis.set_major_formatter("{x:.3g}")
         ax.xaxis.get_major_locator().set_params(integer=True)
         for name, epochs in curves.items():
             mean, low, high = ([reduce(seeds) for seeds in epochs.values()] for reduce in (np.mean, min, max))

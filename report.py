@@ -185,7 +185,8 @@ def main(argv: cli.Argv = None) -> None:
     runs.write_text(args.runs / "report.md", markdown)
     runs.write_text(args.runs / "report.html", pages.html("point-ssl results", markdown, args.runs))
     shown = [block for name in args.tables for block in laid_out[name]] or main_tables or training(results)
-    print("\n\n".join([f"Wrote {args.runs / 'report.md'} and report.html", NOTE, *shown]).replace("\\*", "* "))
+    print(f"Wrote {args.runs / 'report.md'} and report.html", NOTE.replace("\\", ""), sep="\n\n", end="\n\n")
+    print("\n\n".join(shown).replace("\\*", "* "))
 
 
 if __name__ == "__main__":
