@@ -139,7 +139,7 @@ def pictures(results: list[Result], root: Path) -> list[str]:
     kinds = dict.fromkeys(PRETRAINING, "pre-training") | {"finetune": "fine-tuning"}
     kinds |= {stage: STAGES[stage][0] for stage in ("segment", "detect")}
     trained = [result for result in results if result["stage"] in kinds and runs.read_log(result["folder"])]
-    trained.sort(key=lambda result: (label(result).count(" --"), label(result), result["seed"]))
+    trained.sort(key=lambda r: (r["stage"] not in PRETRAINING, label(r).count(" --"), label(r), r["seed"]))
     blocks: list[str] = []
 
     def add(title: str, caption: str, figure: Any) -> None:
