@@ -19,12 +19,11 @@ import pages
 import runs
 import tables
 from pages import escape
-from results import DETAILS, Result, caveats, collect, model_name, spelt_changes, summary
+from results import DETAILS, PRETRAINING, Result, caveats, collect, model_name, spelt_changes, summary
 
 ASKED = "tables.json"  # the tables that reproduce.py ran in a folder
 MOST_DRAWN = 10  # models in one picture
 DRAWN = ("loss", "feature_spread", "codes_used", "accuracy", "instance_miou", "ap25")
-PRETRAINING = ("dvae", "pretrain")
 STAGES = {  # the kind of table, and the headline column
     "probe": ("classification", "Linear SVM", "accuracy"),
     "finetune": ("classification", "Fine-tuned", "accuracy"),

@@ -12,6 +12,7 @@ import runs
 
 Result = dict[str, Any]
 METHODS = {"rae": "Point-RAE", "dae": "Point-DAE", "mae": "Point-MAE", "supervised": "Supervised"}
+PRETRAINING = ("dvae", "pretrain")  # stages
 DETAILS = {
     "category_miou": "mIoU by category",
     "class_ap25": "AP25 by class",
@@ -41,7 +42,7 @@ def caveats(result: Result) -> list[str]:
         return ["imported weights"]
     if not result["data"]["official"]:
         found.append(f"substitute data ({result['data']['name']})")
-    elif result["stage"] in ("dvae", "pretrain") and result["data"]["name"] not in ("shapenet55", "scannet_frames"):
+    elif result["stage"] in PRETRAINING and result["data"]["name"] not in ("shapenet55", "scannet_frames"):
         found.append(f"pre-trained on {result['data']['name']}")
     if result["stage"] == "dvae" and result["changes"]:
         found.append("another tokenizer")
