@@ -44,9 +44,12 @@ class EncoderConfig:
     drop_path: float = 0.1
     radius: float = 0.2  # of detr's ball query
     dropout: float = 0.1  # in detr
-    init: Literal["normal", "torch"] = "normal"  # the papers' N(0, 0.02²) suits their widths, not narrow models
+    # The papers' N(0, 0.02²) suits their widths, not narrow models. For `position`, see `amplify`.
+    init: Literal["normal", "torch", "position"] = "normal"
     class_token: bool = False
-    pooling: Literal["sum", "concat"] = "sum"  # Point-DAE's max + mean, or Point-RAE's [mean; max]
+    # Point-DAE's max + mean, or Point-RAE's [mean; max]. point_transformer takes the mean, or else the `max`.
+    pooling: Literal["sum", "concat", "max"] = "sum"
+    coarsest: int = 1  # the fewest points that a stage of point_transformer keeps
 
     def __post_init__(self) -> None:
         if min(self.points, self.width, self.depth, self.heads, self.neighbours, self.stride) < 1:
@@ -173,15 +176,23 @@ def token(*shape: int) -> nn.Parameter:
     return nn.Parameter(nn.init.trunc_normal_(torch.empty(shape), std=0.02))
 
 
-def initialise(module: nn.Module, scheme: Literal["normal", "xavier", "torch"]) -> None:
+def initialise(module: nn.Module, scheme: Literal["normal", "xavier", "torch", "position"]) -> None:
     for layer in module.modules():
-        if isinstance(layer, nn.Linear) and scheme != "torch":
+        if isinstance(layer, nn.Linear) and scheme in ("normal", "xavier"):
             if scheme == "normal":
                 nn.init.trunc_normal_(layer.weight, std=0.02)
             else:
                 nn.init.xavier_uniform_(layer.weight)
             if layer.bias is not None:
                 nn.init.zeros_(layer.bias)
+
+
+def amplify(weight: Tensor, gain: float) -> None:
+    """Scale initial weights, so that a few coordinates outweigh the many features beside them.
+
+    BatchNorm raises those, still noise, to unit variance, and a short run would not recover the positions under them.
+    """
+    weight.detach().mul_(gain)
 
 
 class DropPath(nn.Module):
@@ -433,6 +444,10 @@ class Hierarchical(Encoder):
         self.stacks = nn.ModuleList(Stack(c, config.heads, rates[i * depth :][:depth]) for i, c in enumerate(widths))
         self.norms = nn.ModuleList(nn.LayerNorm(c) for c in widths)
         initialise(self, config.init)
+        if config.init == "position":
+            for scale in range(3):
+                amplify(self.get_parameter(f"embeds.{scale}.second.3.weight"), 0.1)
+                amplify(self.get_parameter(f"positions.{scale}.0.weight"), 5)
 
     def group(self, points: Tensor) -> list[fps_knn.Groups]:
         """At paper size: 512, 256 and 64 centres with 16, 8 and 8 members."""
@@ -581,6 +596,8 @@ class PointNet2(Encoder):
         self.fine = SetAbstraction([0, w, w, 2 * w], k, radius=0.2)
         self.coarse = SetAbstraction([2 * w, 2 * w, 2 * w, 4 * w], 2 * k, radius=0.4)
         self.whole = normed_mlp(3 + 4 * w, 4 * w, 8 * w, 16 * w)
+        if config.init == "position":
+            amplify(self.get_parameter("whole.0.weight")[:, :3], 30)
 
     def local_features(self, points: Tensor) -> LocalFeatures:
         count = self.config.centers(self.config.points)
@@ -630,12 +647,13 @@ class PointTransformer(Encoder):
         first, *blocks = self.blocks
         x = first(points, self.stem(points))
         for down, block in zip(self.downs, blocks, strict=True):
-            points, x = down(points, x, points.shape[1] // 4)
+            points, x = down(points, x, max(points.shape[1] // 4, self.config.coarsest))
             x = block(points, x)
         return LocalFeatures(points, x)
 
     def forward(self, points: Tensor) -> Tensor:
-        return self.local_features(points).features.mean(1)
+        features = self.local_features(points).features
+        return max_pool(features) if self.config.pooling == "max" else features.mean(1)
 
 
 class PerPoint(NamedTuple):

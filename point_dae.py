@@ -35,6 +35,7 @@ class Config:
     denoise: Annotated[Literal["both", "masking", "none"], "which corruptions are undone; others only augment"] = "both"
     decoder_depth: Annotated[int, "Transformer blocks in the decoder"] = 4
     decoder_width: int = 1024  # of the FC decoder
+    decoder_points: int = 0  # that it rebuilds a whole cloud with; 0 for as many as the encoder reads
 
 
 POINT_MAE = Config("drop_patch", mask_ratio=(0.6,), objective="local", local_decoder="fc")
@@ -107,7 +108,7 @@ class CloudDAE(nn.Module):
     def __init__(self, encoder: nn.Module, config: Config, dim: int, points: int) -> None:
         super().__init__()
         self.encoder, self.config, self.points = encoder, config, points
-        self.decoder = shape_decoder(config, dim, points)
+        self.decoder = shape_decoder(config, dim, config.decoder_points or points)
 
     def forward(self, clean: Tensor) -> Output:
         """`clean` may be denser than the encoder's input: it is corrupted first and sampled afterwards."""
@@ -123,7 +124,8 @@ class CloudDAE(nn.Module):
 
         # Compare it with the cloud before the corruptions that are to be undone.
         target = {"both": clean, "masking": deformed, "none": seen}[self.config.denoise]  # Eq. 1, 17, 16
-        loss = fps_knn.chamfer(rebuilt, corruptions.resample(target, min(count, target.shape[1]))).mean()  # Eq. 7
+        target = corruptions.resample(target, min(self.config.decoder_points or count, target.shape[1]))
+        loss = fps_knn.chamfer(rebuilt, target).mean()  # Eq. 7
         return Output({"loss": loss}, feature, seen, rebuilt)
 
 

@@ -43,6 +43,7 @@ class Output(NamedTuple):
     centers: Tensor  # (b, m, 3) of the masked patches
     regressed: Tensor  # Ẑ (b, m, c)
     predicted: Tensor  # (b, m, target width), or (b, m, k, 3) points
+    target: Tensor  # likewise
 
 
 class RegressorLayer(nn.Module):
@@ -141,20 +142,17 @@ class PointRAE(nn.Module):
         self,
         clean: Tensor,
         tokenize: Tokenize | None = None,
-        deformed: Tensor | None = None,
+        *,
         split: models.Split | None = None,
         masked: int | None = None,
         new_step: bool = False,
     ) -> Output:
-        """The encoder sees `deformed` (`clean` moved point by point) if given; all else comes from `clean`.
-
-        In training, the moving average advances once per optimiser step. `new_step` says that this call begins one.
-        """
+        """In training, the moving average advances once per optimiser step. `new_step` says that this begins one."""
         # Cut the cloud into patches and mask most. In `centers` and `patches` the m masked ones come last.
         groups = self.encoder.group(clean)
         visible, hidden = split or models.random_split(groups.centers, self.config.mask_ratio, masked)
         centers, patches = groups.pick(torch.cat([visible, hidden], 1)).cut(clean)
-        seen = groups.pick(visible).cut(clean if deformed is None else deformed)
+        seen = groups.pick(visible).cut(clean)
         m, losses = hidden.shape[1], {}
 
         if self.config.regressor_depth:
@@ -179,13 +177,15 @@ class PointRAE(nn.Module):
         predicted = self.head(self.norm(decoded))
         if self.config.target == "points":
             predicted = rearrange(predicted, "b m (k xyz) -> b m k xyz", xyz=3)
-            losses["reconstruction"] = fps_knn.chamfer(predicted.flatten(0, 1), patches[:, -m:].flatten(0, 1)).mean()
+            target = patches[:, -m:]
+            losses["reconstruction"] = fps_knn.chamfer(predicted.flatten(0, 1), target.flatten(0, 1)).mean()
         else:
             assert tokenize is not None, "target='tokens' needs a tokenizer"
-            losses["reconstruction"] = cosine_loss(predicted, tokenize(centers, patches)[:, -m:])
+            target = tokenize(centers, patches)[:, -m:]
+            losses["reconstruction"] = cosine_loss(predicted, target)
         losses["loss"] = losses["reconstruction"] + losses.get("alignment", 0)  # Eq. 3
         feature = models.pool(encoded, "concat")
-        return Output(losses, feature, fps_knn.join(*seen), centers[:, -m:], regressed, predicted)
+        return Output(losses, feature, fps_knn.join(*seen), centers[:, -m:], regressed, predicted, target)
 
     def witness(self) -> Tensor:
         return torch.cat([weight.detach() for weight in self.encoder.parameters() if weight.ndim == 1])

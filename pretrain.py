@@ -15,6 +15,7 @@ from typing import Annotated, Any, Literal, NamedTuple
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 import classifier
@@ -138,10 +139,8 @@ def check(setup: stage.Setup, method: str, flags: Fields) -> None:
         recipes.refuse(flags, ["corruption"], "with --method supervised")
     if method == "rae":
         point_rae.check(setup.of(RAE), sizes)
-        if corruptions.reordering(recipe.corruption) != ["drop_patch"] or steps["drop_patch"]:
-            raise InputError("Point-RAE regresses masked patches: use drop_patch, alone or with affine maps or jitter")
-    if method == "mae" and recipe.corruption != "drop_patch":
-        raise InputError("Point-MAE only masks; for other corruptions use --method dae")
+    if method in ("rae", "mae") and recipe.corruption != "drop_patch":
+        raise InputError(f"--method {method} only masks, by --corruption drop_patch; for others use --method dae")
     if method in ("dae", "mae"):
         config = setup.of(DAE)
         point_dae.check(config, sizes)
@@ -166,18 +165,15 @@ def build(setup: stage.Setup) -> nn.Module:
     return model
 
 
-def forward(
-    model: Any, clouds: Tensor, corruption: str, teacher: tokenizer.Tokenizer | None = None, masked: int | None = None
-) -> Any:
+def forward(model: Any, clouds: Tensor, teacher: tokenizer.Tokenizer | None = None, masked: int | None = None) -> Any:
     """A self-supervised model's output on clean clouds of any density."""
     if isinstance(model, point_dae.CloudDAE):  # it corrupts first, and samples afterwards
         return model(clouds)
     points = corruptions.resample(clouds, model.encoder.config.points)
     if isinstance(model, point_dae.SceneDAE):  # rooms are stored in metres
         points = corruptions.normalize(points)
-    if isinstance(model, point_rae.PointRAE):  # it masks by itself
-        deformed = corruptions.corrupt(points, corruptions.deformation(corruption))
-        return model(points, teacher.tokenize if teacher else None, deformed, masked=masked, new_step=True)
+    if isinstance(model, point_rae.PointRAE):
+        return model(points, teacher.tokenize if teacher else None, masked=masked, new_step=True)
     return model(points) if masked is None else model(points, masked=masked)
 
 
@@ -205,7 +201,7 @@ def train(
         if method == "supervised":
             logits = model(corruptions.resample(points, sizes.points))
             return {"loss": classifier.cross_entropy(logits, label).mean()}
-        output = forward(model, points, recipe.corruption, teacher, masked)
+        output = forward(model, points, teacher, masked)
         if isinstance(output, dict):
             return output
         return {**output.losses, "feature_spread": health.spread(output.feature)}
@@ -222,20 +218,21 @@ def train(
     if trainer.run and trainer.run.writes and method in ("rae", "dae", "mae") and sizes.encoder != "detr":
         seed_all(trainer.seed, recipe.epochs)  # three reconstructions, for the report
         shapes = clouds(torch.arange(3, device=hardware.device) * size // 3)
-        views = reconstruct(model, shapes, recipe.corruption, teacher)
+        views = reconstruct(model, shapes, teacher)
         with atomic(trainer.run.folder / runs.EXAMPLES) as file:
             np.savez(file, **{name: view.cpu().numpy() for name, view in views.items()})  # type: ignore[arg-type]
     return Trained(model, trainer.metrics())
 
 
 @torch.no_grad()
-def reconstruct(
-    model: nn.Module, clouds: Tensor, corruption: str, teacher: tokenizer.Tokenizer | None
-) -> dict[str, Tensor]:
+def reconstruct(model: nn.Module, clouds: Tensor, teacher: tokenizer.Tokenizer | None) -> dict[str, Tensor]:
     """Clouds as they are, as the encoder sees them, and as the model rebuilds them."""
-    output = forward(model, clouds, corruption, teacher)
-    if isinstance(model, point_rae.PointRAE):  # the tokenizer's fold turns predicted features into patches
-        rebuilt = fps_knn.join(output.centers, teacher.fold(output.predicted).fine if teacher else output.predicted)
+    output = forward(model, clouds, teacher)
+    if isinstance(model, point_rae.PointRAE):
+        patches = output.predicted
+        if teacher:  # a cosine loss predicts a feature's direction alone; the tokenizer's fold needs a length too
+            patches = teacher.fold(F.normalize(patches, dim=-1) * output.target.norm(dim=-1).mean()).fine
+        rebuilt = torch.cat([output.seen, fps_knn.join(output.centers, patches)], 1)
     else:
         rebuilt = output.rebuilt
     clean = corruptions.resample(clouds, min(1024, clouds.shape[1]))

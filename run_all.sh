@@ -17,23 +17,19 @@ train tokenizer dvae dvae.py
 train rae rae-transformer/pretrain pretrain.py --method rae --tokenizer dvae
 score rae probe.py fewshot.py finetune.py
 
-# Only if --models names them: Point-MAE, and two variants of Point-RAE
+# Only if --models names them: Point-MAE, and Point-RAE without a tokenizer
 train mae mae-transformer/pretrain pretrain.py --method mae
 score mae probe.py fewshot.py finetune.py
 
 train rae-points rae-transformer-target-points/pretrain pretrain.py --method rae --target points
 score rae-points probe.py fewshot.py finetune.py
 
-train rae-affine rae-transformer-corruption-affine+drop_patch/pretrain \
-    pretrain.py --method rae --tokenizer dvae --corruption affine+drop_patch
-score rae-affine probe.py fewshot.py finetune.py
-
 # Point-DAE on DGCNN
 train dgcnn dae-dgcnn/pretrain pretrain.py --method dae --encoder dgcnn
 score dgcnn probe.py fewshot.py finetune.py
 
 # Part segmentation, with the Transformers
-for model in dae rae mae rae-points rae-affine; do
+for model in dae rae mae rae-points; do
     score $model segment.py
 done
 

@@ -34,6 +34,7 @@ class Config:
     kl_weight: Annotated[float, "final weight of the KL term that spreads the codes"] = 0.1
     hidden: int = 128  # every hidden layer is a multiple of this
     logit_gain: float = 1.0  # initial gain of the logits' GroupNorm
+    seed_gain: float = 1.0  # initial gain of the fold's weights on its seeds and coarse points
     prompts: int = 64
     vit_width: int = 768
     vit_depth: int = 12  # 0: no ViT, the plain dVAE
@@ -135,6 +136,7 @@ class Tokenizer(nn.Module):
         self.to_features = Graph(config.width, config.hidden, config.width)
         self.fold = Fold(config.width, config.hidden, config.neighbours)
         nn.init.constant_(self.to_logits.norm.weight, config.logit_gain)
+        models.amplify(self.get_parameter("fold.fine.0.weight")[:, config.width :], config.seed_gain)
 
     def logits(self, centers: Tensor, patches: Tensor) -> tuple[Tensor, Tensor]:
         """(b, m, codes), and the centres' kNN graph."""

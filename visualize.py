@@ -99,13 +99,14 @@ def rebuild(run: Path, clouds: Tensor, args: argparse.Namespace) -> figures.View
     model = models.restore(point_rae.PointRAE if rae else point_dae.build, config, checkpoint)
     predicts_tokens = isinstance(config, point_rae.Config) and config.target == "tokens"
     teacher = find_tokenizer(run, checkpoint, args.tokenizer) if predicts_tokens else None
-    corruption = checkpoint["settings"].get("config", {}).get("corruption", "drop_patch")
     torch.manual_seed(args.seed)
-    return pretrain.reconstruct(model, clouds, corruption, teacher)
+    if (pose := checkpoint["settings"].get("config", {}).get("pose", "manual")) != "manual":
+        clouds = corruptions.transform(clouds, corruptions.pose(clouds, pose))
+    return pretrain.reconstruct(model, clouds, teacher)
 
 
 def reconstructions(args: argparse.Namespace) -> Figure:
-    """Point-DAE, Fig. 9 and 10; Point-RAE, Fig. 5. A Transformer rebuilds the masked patches only."""
+    """Point-DAE, Fig. 9 and 10; Point-RAE, Fig. 5. Point-DAE's Transformer shows the masked patches only."""
     dataset, index = examples(args)
     views = [rebuild(run, dataset.clouds(index)[..., :3], args) for run in args.runs]
     return figures.draw_views(dict(zip(run_names(args.runs), views, strict=True)))

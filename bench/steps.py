@@ -51,7 +51,7 @@ def dae_transformer(device: torch.device) -> Case:
         split = models.random_split(clean[:, :64], config.mask_ratio)
         return literal.dae_transformer(model, clean, corruptions.corrupt(clean, "affine"), split)
 
-    return Case(model, lambda x: pretrain.forward(model, x, config.corruption).losses["loss"], baseline, 8192, 128)
+    return Case(model, lambda x: pretrain.forward(model, x).losses["loss"], baseline, 8192, 128)
 
 
 def dae_dgcnn(device: torch.device) -> Case:
@@ -72,7 +72,7 @@ def rae(device: torch.device) -> Case:
 
     def ours(clouds: Tensor) -> Tensor:
         clouds = corruptions.augment(clouds, "scale+translate")
-        return pretrain.forward(model, clouds, "drop_patch", teacher).losses["loss"]
+        return pretrain.forward(model, clouds, teacher).losses["loss"]
 
     def baseline(clouds: Tensor) -> Tensor:
         points = corruptions.augment(corruptions.resample(clouds, 1024), "scale+translate")

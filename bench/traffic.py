@@ -115,7 +115,7 @@ def count(
     """A forward pass on meta tensors and, given a `schedule`, the backward pass of its loss and the optimiser."""
     trained = [parameter for parameter in parameters if parameter.requires_grad]
     if schedule and schedule.optimizer == "muon":
-        matrices = list(filter(muon.suits, trained))
+        matrices = [parameter for parameter in trained if muon.suits(parameter, schedule.muon_limit)]
         optimizer = muon.Muon([{"params": matrices, "muon": True}], 1, torch.float16)
         optimizer.state.update({p: {"momentum": torch.empty_like(p), "step": p.new_empty(())} for p in matrices})
     with Traffic() as traffic, torch.set_grad_enabled(schedule is not None):

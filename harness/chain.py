@@ -52,6 +52,8 @@ def fetch_vits(stages: list[Stage], preset: str) -> None:
 def describe_data(places: plan.Places) -> None:
     for job, names in plan.roles(places).items():
         sets = [places[name].dataset for name in names]
+        if job in ("shapes", "scenes"):
+            sets = [found.pretraining() for found in sets]
         details = ", ".join(f"{found.name} ({found.train_size} training, {found.test_size} test)" for found in sets)
         print(f"  {TITLES.get(job, job)}: {details or 'not run, for lack of data'}", file=sys.stderr)
     if missing := [name for name in plan.OFFICIAL if name not in places]:

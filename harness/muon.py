@@ -20,9 +20,9 @@ A, B, C = 3.4445, -4.775, 2.0315  # s -> As + Bs³ + Cs⁵, five times, takes ev
 P, Q = B / (2 * C), A - B**2 / (4 * C)
 
 
-def suits(parameter: Tensor) -> bool:
-    """Hidden layers. Thin ones, such as those from and to xyz, gain nothing, and very wide outputs cost too much."""
-    return parameter.ndim == 2 and min(parameter.shape) >= 16 and max(parameter.shape) <= 2048
+def suits(parameter: Tensor, limit: int) -> bool:
+    """Hidden layers. Thin ones, from and to xyz, gain nothing. The cost grows with the cube of the shorter side."""
+    return parameter.ndim == 2 and 16 <= min(parameter.shape) <= limit and max(parameter.shape) <= 2048
 
 
 @cache

@@ -31,6 +31,7 @@ class Schedule:
     decay: Literal["matrices", "matrices and tokens", "everything"] = "matrices"
     evaluate_every: int = 1  # epochs; the last is always evaluated
     optimizer: Annotated[Literal["adamw", "muon"], "muon orthogonalises the hidden layers' updates"] = "adamw"
+    muon_limit: int = 2048  # a matrix with both sides longer than this is left to AdamW
     min_steps: Annotated[int, "fewest steps, unless the epochs are given; an epoch may pass over the data again"] = 0
     layer_decay: float = 1.0  # the rate of each block of a Transformer, as a share of the next one's
 
@@ -81,7 +82,7 @@ class Stepper:
         groups: dict[Group, list[nn.Parameter]] = defaultdict(list)
         for name, parameter in model.named_parameters():
             if parameter.requires_grad:
-                orthogonal = schedule.optimizer == "muon" and muon.suits(parameter)
+                orthogonal = schedule.optimizer == "muon" and muon.suits(parameter, schedule.muon_limit)
                 share = schedule.layer_decay ** layers_above(name, model)
                 groups[Group(schedule.decays(name, parameter), orthogonal, share)].append(parameter)
         self.parameters = [parameter for members in groups.values() for parameter in members]

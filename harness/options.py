@@ -30,7 +30,7 @@ def parse(argv: Sequence[str] | None = None) -> argparse.Namespace:
     add("--out", type=folder, help="where runs and the report go (default: runs/<preset>)")
     add("--preset", metavar="demo|small|fast|paper", help="default: paper, or demo if there is no data")
     add("--seeds", type=int, default=1, metavar="N", help="repeat everything with seeds 0 to N-1 (default: 1)")
-    text = "default: %(default)s; there are also mae, rae-affine and rae-points"
+    text = "default: %(default)s; there are also mae and rae-points"
     add("--models", default="rae,dae,dgcnn,detr", metavar="LIST", help=text)
     text = "run the stages that match, such as '*/probe-*', and what they need; may be repeated"
     add("--only", action="append", default=[], metavar="PATTERN", help=text)

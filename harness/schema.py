@@ -96,6 +96,7 @@ class Result(Settings, total=False):
 
 # Fields that a recipe has gained since format 1 was released, with the values that earlier runs had in effect.
 ADDED: Fields = {"optimizer": "adamw", "layer_decay": 1.0, "min_steps": 0, "use_size": False}
+ADDED |= {"muon_limit": 2048, "coarsest": 1, "decoder_points": 0, "seed_gain": 1.0}
 REDEFINED = ("augment", "batch_size", "init", "min_steps", "pose")  # their defaults have changed for some runs
 
 

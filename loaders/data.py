@@ -247,31 +247,50 @@ def from_source(source: sources.Source) -> Dataset:
     return with_unlabelled(replace(take(index[~held], index[held]), by_name=as_listed))
 
 
-def of_clouds(
-    name: str, classes: list[str], clouds: Tensor, labels: list[sources.Label], train_size: int, fingerprint: str
-) -> Dataset:
-    """A set of distinct clouds (clouds, n, 3, or 4 with parts) that are used as they are."""
-    facts = parsing.Facts(
+def describe_clouds(
+    clouds: np.ndarray, labels: list[sources.Label], train_size: int, fingerprint: str
+) -> parsing.Facts:
+    """Of distinct clouds (clouds, n, 3, or 4 with parts)."""
+    return parsing.Facts(
         sizes=[clouds.shape[1]] * len(clouds),
         labels=labels,
-        extents=[readers.extents_of(cloud[:, :3].T).tolist() for cloud in clouds.numpy()],
-        marks=[copies.mark(cloud[:, :3]).tolist() for cloud in clouds.numpy()],
+        extents=[readers.extents_of(cloud[:, :3].T).tolist() for cloud in clouds],
+        marks=[copies.mark(cloud[:, :3]).tolist() for cloud in clouds],
         objects=list(range(len(clouds))),
         checksums=[],
         splits=["train"] * train_size + ["test"] * (len(clouds) - train_size),
         fingerprint=fingerprint,
     )
-    return assemble(sources.Source(name, Path(), classes, [], channels=clouds.shape[2]), clouds, facts)
+
+
+def of_clouds(
+    name: str, classes: list[str], clouds: Tensor, labels: list[sources.Label], train_size: int, fingerprint: str
+) -> Dataset:
+    """A set of clouds that are used as they are."""
+    source = sources.Source(name, Path(), classes, [], channels=clouds.shape[2])
+    return assemble(source, clouds, describe_clouds(clouds.numpy(), labels, train_size, fingerprint))
 
 
 def built_in(scenes: bool) -> Dataset:
     name, classes = ("built-in rooms", synthetic.FURNITURE) if scenes else ("built-in shapes", synthetic.SHAPES)
-    clouds, labels, size = synthetic.rooms() if scenes else synthetic.shapes()
-    placed = [readers.place(cloud, not scenes, channels=cloud.shape[1], clean=False) for cloud in clouds]
-    array = np.stack([cloud.points for cloud in placed])
-    fingerprint = digest(synthetic.VERSION, name, array.shape, size)
-    dataset = of_clouds(name, list(classes), torch.from_numpy(array), labels, size, fingerprint)
-    return replace(dataset, normalized=not scenes, extents=torch.tensor([cloud.extents.tolist() for cloud in placed]))
+    make, splits = (synthetic.rooms, synthetic.ROOM_SPLITS) if scenes else (synthetic.shapes, synthetic.SHAPE_SPLITS)
+    fingerprint, channels = digest(synthetic.VERSION, name, splits), 3 if scenes else 4
+
+    def build(file: IO[bytes]) -> parsing.Facts:
+        clouds, labels = make(sum(splits))
+        placed = [readers.place(cloud, not scenes, channels=channels, clean=False) for cloud in clouds]
+        array = np.stack([cloud.points for cloud in placed])
+        file.write(array.tobytes())
+        facts = describe_clouds(array, labels, splits[0], fingerprint)
+        facts["extents"] = [cloud.extents.tolist() for cloud in placed]
+        return facts
+
+    source = sources.Source(name, Path(), list(classes), [], channels=channels)
+    whole = replace(assemble(source, *cached(fingerprint, str(parsing.VERSION), build)), normalized=not scenes)
+    train, unlabelled, test = torch.arange(sum(splits)).split(splits)
+    whole.labels[unlabelled] = sources.UNLABELLED
+    extra = whole.subset(unlabelled, unlabelled[:0], "unlabelled") if len(unlabelled) else None
+    return replace(whole.subset(train, test, "labelled"), unlabelled=extra)
 
 
 def load(

@@ -7,7 +7,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-VERSION = 1  # raise it when the shapes change, since it stands in their fingerprint
+VERSION = 2  # raise it when the shapes change, since it stands in their fingerprint
+SHAPE_SPLITS, ROOM_SPLITS = (100, 1200, 300), (256, 0, 48)  # how many are for training, unlabelled, and for the test
 Vector = tuple[float, float, float]
 
 
@@ -102,15 +103,15 @@ def turned(points: np.ndarray, angle: float) -> np.ndarray:
     return points @ [[np.cos(angle), 0, np.sin(angle)], [0, 1, 0], [-np.sin(angle), 0, np.cos(angle)]]
 
 
-def shapes(train: int = 32, test: int = 20, n: int = 256) -> tuple[list[np.ndarray], list, int]:
-    """Clouds (n, 4) with part labels, their classes, and how many, from the front, are for training."""
+def shapes(count: int, n: int = 256) -> tuple[list[np.ndarray], list]:
+    """Clouds (n, 4) with part labels and at any heading, and their classes, which take turns."""
     rng, names = np.random.default_rng(0), list(SHAPES)
-    labels = list(range(len(names))) * (train + test)
+    labels = [i % len(names) for i in range(count)]
     clouds = []
     for label in labels:
         points, parts = shape(names[label], n, rng)
         clouds.append(np.c_[turned(points, rng.uniform(0, 2 * np.pi)) + rng.normal(0, 0.01, (n, 3)), parts])
-    return clouds, labels, train * len(names)
+    return clouds, labels
 
 
 FURNITURE = ("chair", "lamp", "sofa", "table")
@@ -130,7 +131,7 @@ def room(n: int, rng: np.random.Generator) -> tuple[np.ndarray, list[list[float]
     return rng.permutation(np.concatenate([*pieces, floor])) + rng.normal(0, 0.005, (n, 3)), boxes
 
 
-def rooms(train: int = 256, test: int = 48, n: int = 1024) -> tuple[list[np.ndarray], list, int]:
+def rooms(count: int, n: int = 1024) -> tuple[list[np.ndarray], list]:
     rng = np.random.default_rng(0)
-    clouds, boxes = zip(*(room(n, rng) for _ in range(train + test)), strict=True)
-    return list(clouds), list(boxes), train
+    clouds, boxes = zip(*(room(n, rng) for _ in range(count)), strict=True)
+    return list(clouds), list(boxes)

@@ -259,10 +259,8 @@ TABLES = {
         ("With", OURS, 0.053, NONE), ("Without", pre("--regressor-depth 0"), 0.060, NONE)], picture="curves"),
     "rae-fig5": Table("Point-RAE, Fig. 5: reconstructions", RAE, LOSS, [
         ("With the regressor", OURS, NONE), ("Without", pre("--regressor-depth 0"), NONE)], picture="reconstruct"),
-    "rae-extra": Table("In neither paper: Point-RAE with affine corruption, or without a tokenizer, on PB-T50-RS", RAE,
-        PROTOCOLS, [
+    "rae-extra": Table("In neither paper: Point-RAE without a tokenizer, on PB-T50-RS", RAE, PROTOCOLS, [
         ("Point-RAE", OURS, 90.28, 78.55, 83.16),
-        ("With affine corruption", corruption("affine+drop_patch"), NONE, NONE, NONE),
         ("Without a tokenizer", pre("--target points"), NONE, NONE, NONE)]),
 }
 # fmt: on

@@ -1,12 +1,30 @@
 import pytest
 import torch
 
+from loaders import synthetic
+
+DEMO_SPLITS = synthetic.SHAPE_SPLITS
+
 
 @pytest.fixture(scope="session", autouse=True)
 def private_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("POINT_SSL_CACHE", str(tmp_path_factory.mktemp("cache")))
         yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def fewer_shapes():
+    """Epochs are short without the unlabelled shapes, and there are labels enough for 20 shots."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(synthetic, "SHAPE_SPLITS", (320, 0, 200))
+        yield
+
+
+@pytest.fixture
+def demo_shapes(monkeypatch):
+    """The built-in shapes as users, and other processes, have them."""
+    monkeypatch.setattr(synthetic, "SHAPE_SPLITS", DEMO_SPLITS)
 
 
 @pytest.fixture(autouse=True)

@@ -6,6 +6,7 @@ import sys
 from dataclasses import replace
 
 import pytest
+import support
 import torch
 from support import ROOT, Trap, parameters, sphere
 from torch import nn
@@ -206,7 +207,7 @@ def test_the_neighbour_max_of_cpu_and_gpu(dtype):
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_dgcnn_in_half_precision_finds_the_statistics_and_gradients_of_fp32(dtype, monkeypatch):
-    exact, points, graphs = demo_encoder("dgcnn"), 30 + sphere(4, 256), []
+    exact, points, graphs = demo_encoder("dgcnn", width=8), 30 + sphere(4, 256), []
     rounded, knn, weights = copy.deepcopy(exact), fps_knn.knn, torch.randn(4, exact.dim)
     monkeypatch.setattr(fps_knn, "knn", lambda *given: graphs.append(knn(*given)) or graphs[-1])
     exact(points).backward(weights)
@@ -224,8 +225,8 @@ def test_dgcnn_in_half_precision_finds_the_statistics_and_gradients_of_fp32(dtyp
 EVERY_ENCODER = pytest.mark.parametrize("name", models.ENCODERS)
 
 
-def demo_encoder(name):
-    encoder = models.build_encoder(replace(presets.encoder("demo", name, "dae"), drop_path=0, dropout=0))
+def demo_encoder(name, **sizes):
+    encoder = models.build_encoder(replace(presets.encoder("demo", name, "dae"), drop_path=0, dropout=0, **sizes))
     for norm in norms(encoder):  # gains of both signs, and statistics that matter
         for tensor in norm.weight.data, norm.bias.data, norm.running_mean:
             tensor.normal_(std=0.5)
@@ -321,3 +322,29 @@ def test_a_new_encoder_is_a_class_and_an_entry(monkeypatch):
     assert "alignment" in point_rae.PointRAE(encoder, point_rae.Config(target="points"))(sphere(2, 128)).losses
     with pytest.raises(fps_knn.InputError, match="heads"):
         replace(sizes, heads=7)
+
+
+# Short runs
+
+
+@pytest.mark.parametrize("name", ["pointnet2", "hierarchical"])
+def test_a_position_start_keeps_features_on_the_shape_and_off_the_sampling(name):
+    """In training mode, two samplings of one shape should lie closer together than with PyTorch's own start."""
+    shapes = torch.from_numpy(support.clouds(range(10), 1024)).float()
+    shapes = shapes / shapes.norm(dim=-1).amax(1)[:, None, None]
+    shapes[:, 512] = shapes[:, 0]  # FPS begins at the same point
+
+    def noise(init):
+        torch.manual_seed(0)
+        encoder = models.build_encoder(replace(presets.encoder("small", name, "dae"), init=init, drop_path=0))
+        first, second = encoder(torch.cat(shapes.chunk(2, 1))).chunk(2)
+        return (first - second).square().mean() / first.var(0).mean()
+
+    assert noise("position") < 0.7 * noise("torch")
+
+
+@pytest.mark.parametrize(("coarsest", "kept"), [(1, 1), (16, 16)])
+def test_point_transformer_keeps_its_floor_of_points(coarsest, kept):
+    encoder, points = demo_encoder("point_transformer", coarsest=coarsest, pooling="max").eval(), sphere(2, 256)
+    features = encoder.local_features(points).features
+    assert features.shape[1] == kept and torch.equal(encoder(points), features.amax(1))

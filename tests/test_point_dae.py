@@ -121,13 +121,20 @@ def test_a_users_own_module_is_wrapped_as_it_is():
 
 @pytest.mark.parametrize("name", list(models.PAPER_ENCODERS))
 def test_point_dae_never_waits_for_the_device(name):
-    config = pretrain.default_config("dae", name)
     model = pretrain.build(pretrain.configure("demo", encoder=name))
-    backward_on_meta(model, lambda m, x: pretrain.forward(m, x, config.corruption).losses["loss"])
+    backward_on_meta(model, lambda m, x: pretrain.forward(m, x).losses["loss"])
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("name", "masked"), [("transformer", 9), ("dgcnn", None)])
 def test_a_step_compiles_whole(name, masked):
     model = dae(name).train()
-    in_one_graph(lambda x: pretrain.forward(model, x, "", masked=masked).losses["loss"], sphere(2, 256))
+    in_one_graph(lambda x: pretrain.forward(model, x, masked=masked).losses["loss"], sphere(2, 256))
+
+
+def test_a_denser_decoder_is_scored_on_as_many_points():
+    points = sphere(2, 200)
+    output = dae("pointnet", corruption="none", decoder_points=200)(points)
+    distances = torch.cdist(output.rebuilt.double(), points.double()).square()
+    assert output.seen.shape == (2, 64, 3) and output.rebuilt.shape == (2, 200, 3)
+    assert output.losses["loss"].item() == pytest.approx((distances.amin(1) + distances.amin(2)).mean().item(), 1e-4)

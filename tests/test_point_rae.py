@@ -34,15 +34,6 @@ def test_the_number_masked_can_be_drawn_outside():
     assert model.draw_masked() == 12 and model(sphere(2, 128), masked=5).regressed.shape[1] == 5
 
 
-def test_rae_with_affine_keeps_targets_and_positions_clean():
-    model, points, given = rae(target="tokens", target_width=3), sphere(2, 128), []
-    model.ema.position.register_forward_pre_hook(lambda _, x: given.append(x[0]))
-    model.regressor.position.register_forward_pre_hook(lambda _, x: given.append(x[0]))
-    output = model(points, lambda centers, _: given.append(centers) or centers, 2 * points, SPLIT)
-    assert len(given) == 3 and all(torch.allclose(x.norm(dim=-1), torch.tensor(1.0)) for x in given)
-    assert torch.allclose(output.seen.norm(dim=-1), torch.tensor(2.0))
-
-
 def test_the_moving_average_follows_and_gets_no_gradient():
     model = rae(momentum=0.75).train()
     model.encoder.norm.bias.data.fill_(4)
@@ -104,7 +95,7 @@ def test_point_rae_never_waits_for_the_device(alignment):
     teacher = tokenizer.Tokenizer(tokenizer.Config(256, 16, 8, hidden=4, vit_width=8, vit_depth=1, vit_heads=2))
     backward_on_meta(teacher, lambda m, x: m(x, x.new_ones(()))["loss"])
     model = point_rae.PointRAE(models.build_encoder(sizes), point_rae.Config(target_width=16, alignment=alignment))
-    backward_on_meta(model, lambda m, x: pretrain.forward(m, x, "affine+drop_patch", teacher).losses["loss"])
+    backward_on_meta(model, lambda m, x: pretrain.forward(m, x, teacher).losses["loss"])
     model = classifier.Classifier(models.build_encoder(sizes), classifier.Config(3, "d"))
     backward_on_meta(model, lambda m, x: m(corruptions.augment(corruptions.rsmix(x)[0], "rotate_y+scale")).sum())
 
@@ -113,10 +104,21 @@ def test_point_rae_never_waits_for_the_device(alignment):
 def test_a_step_compiles_whole():
     teacher = tokenizer.Tokenizer(tokenizer.Config(128, 16, 8, 16, 8, hidden=4, vit_width=8, vit_depth=1, vit_heads=2))
     model = rae(target="tokens", target_width=16, momentum=1).train()
-    in_one_graph(lambda x: pretrain.forward(model, x, "drop_patch", teacher.eval(), 12).losses["loss"], sphere(2, 256))
+    in_one_graph(lambda x: pretrain.forward(model, x, teacher.eval(), 12).losses["loss"], sphere(2, 256))
 
 
 @pytest.mark.slow
 def test_fine_tuning_compiles_whole():
     model = classifier.Classifier(rae().encoder, classifier.Config(3, "b", regressor_depth=1)).train()
     in_one_graph(lambda x: model(corruptions.augment(corruptions.rsmix(x)[0], "rotate_y")).sum(), sphere(4, 128))
+
+
+def test_a_picture_does_not_depend_on_the_length_that_the_cosine_loss_leaves_free():
+    model, points, pictures = rae(target="tokens", target_width=16), sphere(2, 128), []
+    teacher = tokenizer.Tokenizer(tokenizer.Config(128, 16, 8, 16, 8, hidden=4, vit_depth=0)).eval()
+    for _ in range(2):
+        torch.manual_seed(0)
+        pictures.append(pretrain.reconstruct(model, points, teacher)["reconstructed"])
+        for weight in model.head.parameters():
+            weight.data *= 100
+    torch.testing.assert_close(*pictures)

@@ -25,7 +25,7 @@ def test_pre_training_never_reads_the_test_split(tmp_path, module):
     [
         ("--method rae", "needs --tokenizer"),
         ("--method rae --target points --encoder dgcnn", "cannot use dgcnn"),
-        ("--method rae --target points --corruption affine", "masked patches"),
+        ("--method rae --target points --corruption affine+drop_patch", "only masks"),
         ("--method rae --target points --tokenizer x", "--tokenizer has no meaning"),
         ("--method rae --target points --regressor-depth 0 --alignment mse", "nothing to align"),
         ("--method rae --target points --objective local", "--objective has no meaning"),
@@ -110,7 +110,6 @@ def test_half_precision_trains(tmp_path, precision, flags):
     ("first", "then", "expected"),
     [
         ("--corruption scale", "", {"corruption": "scale", "augment": "translate"}),
-        ("--method rae --target points --corruption affine+drop_patch", "", {"corruption": "affine+drop_patch"}),
         ("--method rae --target points", "--method dae", {"corruption": "affine+drop_patch", "decay": "matrices"}),
     ],
 )

@@ -15,8 +15,10 @@ def test_a_table_without_its_data_is_refused_before_training(tmp_path):
 
 @pytest.mark.slow
 def test_every_table_and_figure_at_demo_size(tmp_path, monkeypatch):
-    monkeypatch.setattr(synthetic.shapes, "__defaults__", (20, 2, 128))
-    monkeypatch.setattr(synthetic.rooms, "__defaults__", (8, 4, 512))
+    monkeypatch.setattr(synthetic, "SHAPE_SPLITS", (200, 0, 20))
+    monkeypatch.setattr(synthetic, "ROOM_SPLITS", (8, 0, 4))
+    monkeypatch.setattr(synthetic.shapes, "__defaults__", (128,))
+    monkeypatch.setattr(synthetic.rooms, "__defaults__", (512,))
     shorter = {("pretrain|pretrain",): {"epochs": 2, "batch_size": 100}}
     shorter[("finetune|robustness|saliency|fewshot|segment|detect",)] = {"epochs": 1, "batch_size": 100}
     monkeypatch.setitem(presets.PRESETS, "demo", presets.DEMO | shorter)

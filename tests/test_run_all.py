@@ -56,7 +56,7 @@ def test_the_readmes_five_lines(tmp_path, trained):
         shutil.copy(ROOT / name, tmp_path)
     shutil.copytree(trained / "dgcnn", tmp_path / "runs/demo/seed0/dae-dgcnn/pretrain")
     (code,) = blocks("README.md", "python")
-    subprocess.run([sys.executable, "-E", "-c", code + "assert features.shape == (8, 128)"], cwd=tmp_path, check=True)
+    subprocess.run([sys.executable, "-E", "-c", code + "assert features.shape == (8, 256)"], cwd=tmp_path, check=True)
 
 
 @pytest.fixture(scope="module")
@@ -84,7 +84,18 @@ def test_the_demo_finishes_prints_its_table_and_is_skipped_the_second_time(demo)
 
 
 @pytest.mark.slow
-def test_reproduce_shares_every_run_of_the_demo(demo, capsys):
+@pytest.mark.parametrize("model", ["dae-transformer", "rae-transformer", "dae-dgcnn"])
+def test_the_demo_shows_what_pre_training_buys(demo, model):
+    home = demo[0] / "runs/demo/seed0"
+    svm, few_shot, fine_tuned = (
+        result(home / model / f"{stage}-demo")["accuracy"] - result(home / f"{model}-scratch/{stage}-demo")["accuracy"]
+        for stage in ("probe", "fewshot", "finetune")
+    )
+    assert svm > 0 and few_shot > 0 and svm + few_shot + fine_tuned > 15
+
+
+@pytest.mark.slow
+def test_reproduce_shares_every_run_of_the_demo(demo, demo_shapes, capsys):
     out = demo[0] / "runs/demo"
     args = reproduce.parser().parse_args(["all", "--preset", "demo", "--out", str(out)])
     runner, before = reproduce.Runner(args, plan.survey(None, "demo"), 0), finished(out)
@@ -104,13 +115,13 @@ def test_real_stages_on_official_data_sets(tmp_path):
     support.write_folds(root / "ModelNetFewshot")
     support.write_scanobjectnn(root / "ScanObjectNN")
     support.write_scannet(root / "ScanNet")
-    flags = ["--models", "rae-affine,detr", "--extra", "*/fewshot-* --runs 1", "--extra", "* --epochs 2"]
-    for pattern in "*patch/probe-pb*", "*patch/fewshot-*", "dae-detr/*":
+    flags = ["--models", "rae,detr", "--extra", "*/fewshot-* --runs 1", "--extra", "* --epochs 2"]
+    for pattern in "rae-transformer/probe-pb*", "rae-transformer/fewshot-*", "dae-detr/*":
         flags += ["--only", pattern]
     done = run_all("--data", root, "--preset", "demo", "--out", "out", *flags, cwd=tmp_path)
     assert done.returncode == 0, done.stderr
     assert "segmentation: not run, for lack of data" in done.stderr and "absent: shapenetpart (" in done.stderr
-    home = tmp_path / "out/seed0/rae-transformer-corruption-affine+drop_patch"
+    home = tmp_path / "out/seed0/rae-transformer"
     assert finished(home) == {"pretrain", "probe-pb_t50_rs", "fewshot-modelnet40"}
     assert result(home / "pretrain")["tokenizer"]["data"]["name"] == "shapenet55"
     assert result(home / "probe-pb_t50_rs")["data"]["name"] == "pb_t50_rs"

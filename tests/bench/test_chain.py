@@ -11,9 +11,9 @@ def test_hours_are_the_recipes_steps_and_tests_at_their_counted_cost(monkeypatch
         return traffic.Traffic(launches=1000, kernel_seconds=0.02) if schedule else traffic.Traffic(kernel_seconds=1)
 
     monkeypatch.setattr(traffic, "count", count)
-    job = Job("finetune", "modelnet40", {"encoder": "pointnet", "epochs": 10}, "demo")
+    job = Job("finetune", "modelnet40", {"encoder": "pointnet", "epochs": 10, "batch_size": 32}, "demo")
     hours = chain.hours(job, [chain.Runs(2, 100, 64), chain.Runs(1, 32, 128)])
-    steps, tests = 10 * (2 * 3 + 1), 10 * 2  # at a batch of 32, and of 128
+    steps, tests = 10 * (2 * 3 + 1), 5 * 2  # at a batch of 32; and of 128, every other epoch
     assert hours == pytest.approx(
         {"eager": (steps * 0.033 + tests) / 3600, "cuda_graphs": (steps * 0.02 + tests) / 3600}
     )

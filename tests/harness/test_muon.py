@@ -59,3 +59,10 @@ def test_the_loss_scale_and_a_bad_step_leave_no_trace(clip):
             stepper(losses, model, factor)
         assert stepper.applied() == 2
     torch.testing.assert_close(scaled.state_dict(), plain.state_dict(), atol=1e-6, rtol=0)
+
+
+def test_matrices_past_the_limit_are_left_to_adamw():
+    model = models.mlp(16, 64, 64, 32)
+    stepper = Stepper(model, Schedule(optimizer="muon", muon_limit=32), Hardware("cpu", "fp32"))
+    shapes = [p.shape for group in stepper.optimizer.param_groups if group["muon"] for p in group["params"]]
+    assert shapes == [(64, 16), (32, 64)]

@@ -100,9 +100,9 @@ def test_a_resumed_run_equals_an_unbroken_one(tmp_path, trained, monkeypatch, ca
         "finetune": [finetune, "--checkpoint", trained / "rae", "--rsmix"],
         "muon": [finetune, "--optimizer", "muon", "--layer-decay", 0.8],
         "segment": [segment],
-        "detect": [detect, "--batch-size", 25],
+        "detect": [detect],
     }[name]
-    flags += ["--epochs", 2, "--device", "cpu"]
+    flags += ["--epochs", 2, "--batch-size", 25, "--device", "cpu"]
     whole = demo(stage, tmp_path / "whole", *flags)
     with monkeypatch.context() as patch, pytest.raises(SystemExit):
         stop_at(patch, 14)
@@ -120,8 +120,8 @@ def test_a_resumed_run_equals_an_unbroken_one(tmp_path, trained, monkeypatch, ca
 
 @pytest.mark.slow
 @pytest.mark.parametrize("sign", [signal.SIGKILL, signal.SIGTERM, signal.SIGINT], ids=lambda sign: sign.name)
-def test_a_killed_process_resumes(tmp_path, sign):
-    flags = ["--encoder", "dgcnn", "--epochs", 12, "--device", "cpu"]
+def test_a_killed_process_resumes(tmp_path, demo_shapes, sign):
+    flags = ["--encoder", "pointnet", "--epochs", 5, "--device", "cpu"]
     command = script("pretrain", "--preset", "demo", "--out", tmp_path / "broken", *flags)
     with subprocess.Popen(
         command, stderr=subprocess.PIPE, text=True, preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)
@@ -157,7 +157,7 @@ def test_a_full_disk_leaves_the_last_checkpoint_whole(tmp_path, monkeypatch):
 
 
 def test_few_shot_resumes_by_episode(tmp_path, monkeypatch):
-    flags = ["--encoder", "pointnet", "--ways", 5, "--shots", 10, "--runs", 3]
+    flags = ["--encoder", "pointnet", "--ways", 5, "--shots", 10, "--runs", 3, "--epochs", 4]
     whole = demo(fewshot, tmp_path / "whole", *flags)
     with monkeypatch.context() as patch, pytest.raises(SystemExit):
         stop_at(patch, 20)  # an episode has eight steps

@@ -162,6 +162,15 @@ def test_the_holdout_never_touches_the_test_split():
     assert held.labels[held.test].bincount().tolist() == [6] * 10
 
 
+def test_the_demo_pre_trains_on_many_unlabelled_shapes_and_no_test_shape(demo_shapes):
+    dataset = data.load(None)
+    more = dataset.pretraining()
+    assert dataset.labels[dataset.train].bincount().tolist() == [10] * 10
+    assert dataset.labels[dataset.test].bincount().tolist() == [30] * 10
+    assert more.train_size == 1300 and (more.labels[more.train] == sources.UNLABELLED).sum() == 1200
+    assert len(torch.cat([more.points[more.train], dataset.points[dataset.test]]).unique(dim=0)) == 1600
+
+
 def test_sampling_is_cached_for_large_sets(monkeypatch):
     points = torch.randn(700, 512, 3)
     dataset = data.load(None).subset(torch.arange(700) % 320, torch.arange(0), "large").with_points(points)
