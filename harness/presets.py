@@ -67,14 +67,14 @@ SMALL: Preset = {
     ("pretrain", "dae", "transformer|hierarchical"): dict(global_weight=0.2),
 
     ("probe", "transformer"):               dict(stride=4),  # more patches, of the same radius
-    ("finetune|robustness|saliency",):      dict(epochs=8, batch_size=64, lr=3e-3, evaluate_every=2),
+    ("finetune|robustness|saliency",):      dict(epochs=6, batch_size=64, lr=3e-3, evaluate_every=2),
     ("finetune|robustness", "whole cloud"): dict(epochs=16, lr=5e-3, muon_limit=256),
     ("finetune|robustness|saliency", "small set"): dict(batch_size=16, lr=2e-3),
     ("finetune", "shapes"):                 dict(votes=5),
     ("fewshot",):                           dict(epochs=10, batch_size=16, lr=2e-3, evaluate_every=10),
     ("fewshot", "rae", "transformer"):      dict(stride=4),
     ("finetune|fewshot",):                  dict(smoothing=0.2),
-    # These runs are too short to gain from scaling and shifting, or from a regressor of one layer.
+    # These runs are too short to gain from scaling and shifting. Read-out (a) spends the regressor's time on steps.
     ("finetune|fewshot|saliency", "scale+translate"): dict(augment="none"),
     ("finetune|fewshot|robustness", "read-out b|read-out sum"): dict(readout="a"),
 

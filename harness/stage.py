@@ -203,5 +203,6 @@ def run(name: str, args: argparse.Namespace, setup: Setup, dataset: data.Dataset
 def estimate(
     args: argparse.Namespace, setup: Setup, dataset: data.Dataset, train: Train, sizes: tuple[int, int] | None = None
 ) -> None:
-    seconds = stopwatch.estimate(partial(train, setup), dataset, Hardware(args.device, args.precision), sizes)
+    hardware, light = Hardware(args.device, args.precision), not presets.full_size(args.preset)
+    seconds = stopwatch.estimate(partial(train, setup), dataset, hardware, sizes, light)
     print(json.dumps({"seconds": round(seconds, 1)}))

@@ -60,11 +60,17 @@ def sample(dataset: data.Dataset, count: int) -> data.Dataset:
     return few
 
 
-def estimate(work: Work, dataset: data.Dataset, hardware: Hardware, sizes: tuple[int, int] | None = None) -> float:
-    """Seconds that `work` would take on the data set, or on one with these `sizes` of training and test split."""
+def estimate(
+    work: Work, dataset: data.Dataset, hardware: Hardware, sizes: tuple[int, int] | None = None, light: bool = False
+) -> float:
+    """Seconds that `work` would take on the data set, or on one with these `sizes` of training and test split.
+
+    A CPU times part of a batch, unless the model is `light`: then what a step costs whatever its batch weighs more.
+    """
     train_size, test_size = sizes or (dataset.train_size, dataset.test_size)
     scenes = dataset.width > 20_000
-    few = sample(dataset, (16 if scenes else 128) if hardware.device.type == "cuda" else (2 if scenes else 16))
+    whole_batch = light or hardware.device.type == "cuda"
+    few = sample(dataset, (16 if scenes else 128) if whole_batch else (2 if scenes else 16))
     watch = Stopwatch(hardware)
     with contextlib.redirect_stdout(io.StringIO()):
         work(few, watch)
