@@ -157,10 +157,14 @@ def test_the_advice_after_a_failure_works_and_changes_are_not_hidden(tmp_path):
 
 
 @pytest.mark.slow
-def test_a_released_run_is_skipped_and_a_dry_run_times_real_steps(tmp_path):
-    shutil.copytree(ROOT / "tests/released/format1/dvae", tmp_path / "runs/demo/seed0/dvae")
+def test_a_run_of_an_older_demo_is_left_whole_and_a_dry_run_times_real_steps(tmp_path):
+    released, run = ROOT / "tests/released/format1/dvae", tmp_path / "runs/demo/seed0/dvae"
+    shutil.copytree(released, run)
     done = run_all("--only", "dvae", cwd=tmp_path)
-    assert done.returncode == 0 and "finished already" in done.stdout, done.stderr
+    assert done.returncode and "move it away" in done.stderr
+    assert result(run) == result(released) and support.same_weights(run, released)
+    run.rename(tmp_path / "old")
+    assert run_all("--only", "dvae", "--extra", "dvae --epochs 1", cwd=tmp_path).returncode == 0
     done = run_all("--dry-run", "--only", "rae-transformer/fewshot-*", cwd=tmp_path)
     assert re.search(r"dvae +finished +0.00 h\n.*to do .* h\n.*to do .* h\nTotal: about [1-9]", done.stdout), (
         done.stdout
