@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from einops import repeat
 from torch import Tensor, nn
 
+import fps_knn
 import models
 import point_rae
 from fps_knn import InputError
@@ -104,19 +105,29 @@ class Classifier(nn.Module):
             self.standardise.train(mode)
         return self
 
-    def features(self, points: Tensor) -> Tensor:
+    def group(self, points: Tensor) -> fps_knn.Groups | tuple[()]:
+        """The patches that `forward` would cut, which clouds that are scored again and again need only once."""
+        if isinstance(self.encoder, models.Transformer) and self.config.readout != "pooled":
+            return self.encoder.group(points)
+        return ()
+
+    def features(self, points: Tensor, *groups: Tensor) -> Tensor:
         if self.config.readout == "pooled":
             return self.encoder(points)
         assert isinstance(self.encoder, models.Transformer), "the other read-outs are of a Transformer's tokens"
+        grouped = fps_knn.Groups(*groups) if groups else self.encoder.group(points)
         if self.config.readout == "class":
-            centers, patches = self.encoder.group(points).cut(points)
+            centers, patches = grouped.cut(points)
             tokens = self.encoder.attend(centers, self.encoder.embed(patches))
             return torch.cat([tokens[:, 0], models.max_pool(tokens[:, 1:])], -1)
-        return point_rae.read_out(self.encoder, self.regressor, points, self.config.readout)
+        return point_rae.read_out(self.encoder, self.regressor, points, self.config.readout, grouped)
 
-    def forward(self, points: Tensor, extents: Tensor | None = None) -> Tensor:
-        """(b, n, 3) -> logits (b, classes). `extents` (b, 3) are length, height and width, in the data's own units."""
-        features = self.features(points)
+    def forward(self, points: Tensor, extents: Tensor | None = None, *groups: Tensor) -> Tensor:
+        """(b, n, 3) -> logits (b, classes). `extents` (b, 3) are length, height and width, in the data's own units.
+
+        `groups` are those of `self.group(points)`, if the caller has kept them.
+        """
+        features = self.features(points, *groups)
         if self.config.use_size:
             features = self.sizes(self.standardise(features), extents)
         return self.head(features)

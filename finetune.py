@@ -9,6 +9,7 @@ from dataclasses import asdict, dataclass, replace
 from functools import partial
 from typing import Annotated, Literal, NamedTuple
 
+import torch
 from torch import Tensor
 
 import classifier
@@ -154,6 +155,8 @@ def train(
     test, truth = hardware.hold(scored_clouds(dataset, count, hardware, pool)), dataset.labels[dataset.test]
     clouds, labels = hardware.hold(pool[dataset.train]), dataset.labels.to(hardware.device)
     extents = dataset.extents.to(hardware.device)
+    groups = zip(*(model.group(batch.to(hardware.device)) for batch in test.split(256)), strict=True)
+    scored = test, extents[dataset.test], *(hardware.hold(torch.cat(part)) for part in groups)
     if recipe.use_size:
         model.sizes.fit(dataset.extents[dataset.train])
 
@@ -168,7 +171,7 @@ def train(
         return {"loss": loss.mean()}
 
     def predict(exact: bool) -> Tensor:
-        return replicas.divide(partial(trainer.evaluate, model, exact=exact), (test, extents[dataset.test])).argmax(1)
+        return replicas.divide(partial(trainer.evaluate, model, exact=exact), scored).argmax(1)
 
     trainer.begin(model, recipe, {**stage.describe(setup, model.encoder, dataset), "classifier": asdict(model.config)})
     for epoch in trainer.epochs(len(clouds)):

@@ -129,6 +129,14 @@ def _plain(points: Tensor) -> Tensor:
     return at_least_fp32(points.detach())
 
 
+def arg_extreme(values: Tensor, largest: bool) -> Tensor:
+    """(..., n) -> (..., 1), the first of equals. On CPU, NumPy finds it six times as fast."""
+    if exporting() or not values.is_cpu:
+        return values.argmax(-1, keepdim=True) if largest else values.argmin(-1, keepdim=True)
+    array = values.numpy()
+    return torch.from_numpy(array.argmax(-1, keepdims=True) if largest else array.argmin(-1, keepdims=True))
+
+
 def fps(points: Tensor, n: int) -> Tensor:
     """Farthest point sampling: (b, any, 3) -> (b, n) indices, from index 0, ties to the lowest index.
 
@@ -146,7 +154,7 @@ def _fps(points: Tensor, n: int) -> Tensor:
         for _ in range(n - 1):
             last = axes.gather(2, taken[-1].expand(len(axes), -1, -1))
             gap = torch.minimum(gap, (axes - last).square_().sum(0))
-            taken.append(gap.max(1, keepdim=True).indices)
+            taken.append(arg_extreme(gap, largest=True))
         return torch.cat(taken, 1)
 
     return in_chunks(sample, points.shape[1] * points.shape[2], points)
@@ -167,7 +175,7 @@ def argsort(values: Tensor) -> Tensor:
 def _smallest(distance: Tensor, k: int) -> Tensor:
     """Indices of each row's k smallest entries, in order."""
     if k == 1:
-        return distance.min(-1, keepdim=True).indices
+        return arg_extreme(distance, largest=False)
     if exporting() or not distance.is_cpu:
         return distance.topk(k, largest=False).indices
     n = distance.shape[-1]

@@ -176,6 +176,11 @@ def token(*shape: int) -> nn.Parameter:
     return nn.Parameter(nn.init.trunc_normal_(torch.empty(shape), std=0.02))
 
 
+def copies(learned: Tensor, tokens: Tensor, count: int) -> Tensor:
+    """A learned token (1, 1, c) -> (b, count, c), to go beside `tokens` (b, any, c) in their precision."""
+    return learned.to(tokens.dtype).expand(tokens.shape[0], count, -1)
+
+
 def initialise(module: nn.Module, scheme: Literal["normal", "xavier", "torch", "position"]) -> None:
     for layer in module.modules():
         if isinstance(layer, nn.Linear) and scheme in ("normal", "xavier"):
@@ -193,6 +198,16 @@ def amplify(weight: Tensor, gain: float) -> None:
     BatchNorm raises those, still noise, to unit variance, and a short run would not recover the positions under them.
     """
     weight.detach().mul_(gain)
+
+
+class LayerNorm(nn.LayerNorm):
+    """Leaves fp16 as it is. The kernel sums in fp32 anyway, so autocast's copies to fp32 and back buy nothing."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        if x.dtype != torch.float16:
+            return super().forward(x)
+        with torch.autocast("cuda", enabled=False):
+            return F.layer_norm(x, self.normalized_shape, self.weight.half(), self.bias.half(), self.eps)
 
 
 class DropPath(nn.Module):
@@ -252,14 +267,15 @@ class Block(nn.Module):
 
     def __init__(self, width: int, heads: int, drop_path: float = 0, qkv_bias: bool = False, eps: float = 1e-5) -> None:
         super().__init__()
-        self.norm1, self.norm2 = nn.LayerNorm(width, eps), nn.LayerNorm(width, eps)
+        self.norm1, self.norm2 = LayerNorm(width, eps), LayerNorm(width, eps)
         self.attn = Attention(width, heads, qkv_bias)
         self.mlp = mlp(width, 4 * width, width, activation=nn.GELU)
         self.drop = DropPath(drop_path)
 
     def forward(self, x: Tensor, keep: Tensor | None = None, prompts: Tensor | None = None, last: int = 0) -> Tensor:
         """With `last`, only that many trailing tokens are computed; the others still supply keys and values."""
-        x = x.to(self.norm1.weight.dtype)  # under autocast, the residual stream stays in fp32
+        if x.dtype != torch.float16:  # bf16 has too few digits for the residual stream, which then stays in fp32
+            x = x.to(self.norm1.weight.dtype)
         h = self.norm1(x)
         x, query = (x[:, -last:], h[:, -last:]) if last else (x, h)
         x = x + self.drop(self.attn(query, h, h, keep, None if prompts is None else self.norm1(prompts)))
@@ -387,7 +403,7 @@ class Transformer(Encoder):
         self.embed = PatchEmbed.of_points(config.embed_width, width)
         self.position = position_mlp(width)
         self.stack = Stack(width, config.heads, drop_rates(config.drop_path, config.depth))
-        self.norm = nn.LayerNorm(width)
+        self.norm = LayerNorm(width)
         if config.class_token:
             self.cls_token, self.cls_position = token(1, 1, width), token(1, 1, width)
         initialise(self, config.init)
@@ -399,8 +415,8 @@ class Transformer(Encoder):
         """(b, m, c) embedded patches -> encoded tokens, behind the class token if there is one."""
         position = self.position(centers)
         if self.config.class_token:
-            tokens = torch.cat([self.cls_token.expand(tokens.shape[0], 1, -1), tokens], 1)
-            position = torch.cat([self.cls_position.expand(tokens.shape[0], 1, -1), position], 1)
+            tokens = torch.cat([copies(self.cls_token, tokens, 1), tokens], 1)
+            position = torch.cat([copies(self.cls_position, position, 1), position], 1)
         return self.norm(self.stack(tokens, position))
 
     def encode(self, centers: Tensor, patches: Tensor) -> Tensor:
@@ -442,7 +458,7 @@ class Hierarchical(Encoder):
         self.embeds.extend(PatchEmbed(c, c, c, 2 * c, 2 * c) for c in widths[:-1])
         self.positions = nn.ModuleList(position_mlp(c, c) for c in widths)
         self.stacks = nn.ModuleList(Stack(c, config.heads, rates[i * depth :][:depth]) for i, c in enumerate(widths))
-        self.norms = nn.ModuleList(nn.LayerNorm(c) for c in widths)
+        self.norms = nn.ModuleList(LayerNorm(c) for c in widths)
         initialise(self, config.init)
         if config.init == "position":
             for scale in range(3):
@@ -794,10 +810,13 @@ def build_encoder(config: EncoderConfig) -> Encoder:
 
 def winners(x: Tensor) -> Tensor:
     """(..., k, c) -> (..., c): the argmax over k. On CPU, image pooling finds it four times as fast."""
-    if not x.is_cpu or torch.compiler.is_compiling():  # a pooling window would be compiled anew for every k
-        return x.argmax(-2)
-    image = rearrange(x.detach(), "... k c -> (...) c 1 k")
-    return F.max_pool2d(image, image.shape[2:], return_indices=True)[1].view(*x.shape[:-2], -1)
+    return _pooled_winners(x.detach()) if x.is_cpu else x.argmax(-2)
+
+
+@fps_knn.operator(lambda x: (*x.shape[:-2], x.shape[-1]))
+def _pooled_winners(x: Tensor) -> Tensor:
+    image = rearrange(x, "... k c -> (...) c 1 k")
+    return F.max_pool2d(image, image.shape[2:], return_indices=True)[1].view(*x.shape[:-2], -1).contiguous()
 
 
 def max_pool(x: Tensor) -> Tensor:
@@ -853,17 +872,21 @@ def neighbour_max(x: Tensor, graph: Tensor) -> Tensor:
     """(b, n, c) -> each point's maximum over its neighbours (b, n, k)."""
     if fps_knn.exporting():
         return max_pool(fps_knn.gather(x, graph))
-    if x.is_cpu:  # edges exist a chunk at a time, in cache, and never for backward
+    return x.gather(1, _best_neighbours(x.detach(), graph)) if x.is_cpu else bag_max(x, graph)
 
-        def best(values: Tensor, index: Tensor) -> Tensor:
-            return index.gather(2, winners(fps_knn.gather(values, index)))
 
-        return x.gather(1, fps_knn.in_chunks(best, graph[0].numel() * x.shape[-1], x.detach(), graph))
-    return bag_max(x, graph)
+@fps_knn.operator(lambda x, graph: x.shape)
+def _best_neighbours(x: Tensor, graph: Tensor) -> Tensor:
+    """For each point and channel. Edges exist a chunk at a time, in cache, and never for backward."""
+
+    def best(values: Tensor, index: Tensor) -> Tensor:
+        return index.gather(2, winners(fps_knn.gather(values, index)))
+
+    return fps_knn.in_chunks(best, graph[0].numel() * x.shape[-1], x, graph)
 
 
 def bag_max(x: Tensor, graph: Tensor) -> Tensor:
-    """The same as one operation, which on CUDA has no gradient in bf16."""
+    """`neighbour_max` as one operation, which on CUDA has no gradient in bf16."""
     rows = (x.float() if x.dtype == torch.bfloat16 and x.requires_grad else x).flatten(0, 1)
     bags = fps_knn.flat_index(graph, x.shape[1]).flatten(0, 1)
     return F.embedding_bag(bags, rows, mode="max").view_as(x).to(x.dtype)

@@ -177,7 +177,7 @@ class TransformerDAE(PatchDAE):
             self.mask_token = models.token(1, 1, sizes.width)
             self.position = models.position_mlp(sizes.width)
             self.decoder = models.Stack(sizes.width, sizes.heads, models.drop_rates(0.1, config.decoder_depth))
-            self.norm = nn.LayerNorm(sizes.width)
+            self.norm = models.LayerNorm(sizes.width)
             self.local_decoder = patch_decoder(config, sizes.width, sizes.neighbours)
             models.initialise(self.decoder, "xavier")
 
@@ -205,7 +205,7 @@ class TransformerDAE(PatchDAE):
         local = None
         if self.local:
             scored = hidden.shape[1] or visible.shape[1]  # the trailing patches; with none masked, all of them
-            x = torch.cat([tokens, self.mask_token.expand(*hidden.shape, -1)], 1)
+            x = torch.cat([tokens, models.copies(self.mask_token, tokens, hidden.shape[1])], 1)
             decoded = self.norm(self.decoder(x, self.position(centers), last=scored))  # Eq. 10
             predicted = self.local_decoder(decoded)  # Eq. 11
             loss = patch_chamfer(predicted, patches[:, -scored:] / self.unit).mean()  # Eq. 12
@@ -218,7 +218,7 @@ class SceneDAE(TransformerDAE):
 
     def __init__(self, encoder: models.DetrEncoder, config: Config) -> None:
         super().__init__(encoder, config)
-        self.encoder_norm, self.unit = nn.LayerNorm(encoder.dim), encoder.config.radius
+        self.encoder_norm, self.unit = models.LayerNorm(encoder.dim), encoder.config.radius
 
     def group(self, clean: Tensor, deformed: Tensor, target: Tensor) -> tuple[fps_knn.Groups, fps_knn.Groups]:
         inputs = self.encoder.group(deformed)
@@ -241,7 +241,7 @@ class HierarchicalDAE(PatchDAE):
             self.fuse = models.Pointwise(nn.Linear(middle + coarse, middle), models.BatchNorm(middle), nn.GELU())
             self.refine = models.mlp(middle, middle, middle, activation=nn.GELU, norm=True)
             self.refine.append(models.BatchNorm(middle))
-            self.norm = nn.LayerNorm(middle)
+            self.norm = models.LayerNorm(middle)
             self.local_decoder = patch_decoder(config, middle, sizes.neighbours)
             models.initialise(self.decoders, "xavier")
 

@@ -51,7 +51,7 @@ class RegressorLayer(nn.Module):
 
     def __init__(self, width: int, heads: int, drop_path: float) -> None:
         super().__init__()
-        self.norm_q, self.norm_k, self.norm_v, self.norm2 = (nn.LayerNorm(width) for _ in range(4))
+        self.norm_q, self.norm_k, self.norm_v, self.norm2 = (models.LayerNorm(width) for _ in range(4))
         self.attn = models.Attention(width, heads)
         self.mlp = models.mlp(width, 4 * width, width, activation=nn.GELU)
         self.drop = models.DropPath(drop_path)
@@ -72,7 +72,7 @@ class Regressor(nn.Module):
         self.mask_token = models.token(1, 1, width)
         self.position = models.position_mlp(width)
         self.layers = nn.ModuleList(RegressorLayer(width, heads, p) for p in models.drop_rates(drop_path, depth))
-        self.norm = nn.LayerNorm(width) if depth else nn.Identity()
+        self.norm = models.LayerNorm(width) if depth else nn.Identity()
         for layer in self.layers.modules():
             if isinstance(layer, RegressorLayer):
                 models.initialise(layer, "xavier")
@@ -81,7 +81,7 @@ class Regressor(nn.Module):
 
     def forward(self, encoded: Tensor, position: Tensor) -> Tensor:
         """Z (b, v, c) and the positions (b, v + m, c) of visible, then masked patches -> Ẑ (b, m, c)."""
-        queries = self.mask_token.expand(len(encoded), position.shape[1] - encoded.shape[1], -1)
+        queries = models.copies(self.mask_token, encoded, position.shape[1] - encoded.shape[1])
         for layer in self.layers:
             queries = layer(queries, encoded, position)
         return self.norm(queries)
@@ -122,7 +122,7 @@ class PointRAE(nn.Module):
         width, heads = encoder.config.width, encoder.config.heads
         self.regressor = Regressor(width, heads, config.regressor_depth)
         self.decoder = models.Stack(width, heads, models.drop_rates(0.1, config.decoder_depth))
-        self.norm = nn.LayerNorm(width) if config.decoder_depth else nn.Identity()
+        self.norm = models.LayerNorm(width) if config.decoder_depth else nn.Identity()
         self.head = nn.Linear(
             width, config.target_width if config.target == "tokens" else 3 * encoder.config.neighbours
         )
@@ -223,9 +223,15 @@ def check(config: Config, encoder: models.EncoderConfig) -> None:
         raise InputError("without a regressor there is nothing to align")
 
 
-def read_out(encoder: models.Transformer, regressor: Regressor | None, points: Tensor, how: str) -> Tensor:
+def read_out(
+    encoder: models.Transformer,
+    regressor: Regressor | None,
+    points: Tensor,
+    how: str,
+    groups: fps_knn.Groups | None = None,
+) -> Tensor:
     """Fig. 4: pool Z (a), Ẑ (b), their union (c), or each and concatenate (d); `sum` adds the two (few-shot)."""
-    centers, patches = encoder.group(points).cut(points)
+    centers, patches = (groups or encoder.group(points)).cut(points)
     encoded = encoder.encode(centers, patches)
     if how == "a":
         return models.pool(encoded, "concat")

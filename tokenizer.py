@@ -82,14 +82,15 @@ class Bridge(nn.Module):
         self.blocks = nn.ModuleList(
             models.Block(width, config.vit_heads, qkv_bias=True, eps=1e-6) for _ in range(depth)
         )
-        self.norm = nn.LayerNorm(width, 1e-6)
+        self.norm = models.LayerNorm(width, 1e-6)
         self.blocks.requires_grad_(False)
         self.norm.requires_grad_(False)
 
     def forward(self, x: Tensor, centers: Tensor) -> Tensor:
         x, position = self.enter(x), self.position(centers)
         for block, tokens, places in zip(self.blocks, self.prompt_tokens, self.prompt_positions, strict=True):
-            prompts = F.dropout(tokens.expand(x.shape[0] if self.training else 1, -1, -1), 0.1, self.training) + places
+            prompts = tokens.to(x.dtype).expand(x.shape[0] if self.training else 1, -1, -1)
+            prompts = F.dropout(prompts, 0.1, self.training) + places.to(x.dtype)
             x = block(x + position, prompts=prompts)
         return self.leave(self.norm(x))
 
@@ -148,9 +149,9 @@ class Tokenizer(nn.Module):
 
     @torch.no_grad()
     def tokenize(self, centers: Tensor, patches: Tensor, noise: bool = True) -> Tensor:
-        """Stage II's target f (b, m, width). A hard Gumbel sample is an argmax and a lookup."""
+        """Stage II's target f (b, m, width). A hard Gumbel sample is a draw from the softmax, and a lookup."""
         logits, graph = self.logits(centers, patches)
-        codes = (add_gumbel(logits) if noise else logits).argmax(-1)
+        codes = draw(logits) if noise else logits.argmax(-1)
         return self.features(self.codebook[codes], centers, graph)
 
     def forward(self, points: Tensor, progress: Tensor | float) -> dict[str, Tensor]:
@@ -185,3 +186,10 @@ class Tokenizer(nn.Module):
 def add_gumbel(logits: Tensor) -> Tensor:
     """Gumbel noise is -log E, for an exponential E."""
     return logits - torch.empty_like(logits).exponential_().log_()
+
+
+def draw(logits: Tensor) -> Tensor:
+    """(..., codes) -> (...), distributed as the argmax of `add_gumbel`, from one random number and not one per code."""
+    below = fps_knn.at_least_fp32(logits).softmax(-1).cumsum(-1)
+    codes = torch.searchsorted(below, torch.rand_like(below[..., :1]), right=True)
+    return codes[..., 0].clamp(max=logits.shape[-1] - 1)  # the sum may fall short of 1

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from bench import stages, traffic
 from bench.stages import Job
+from classifier import Classifier
 from harness.hardware import Hardware
 from harness.optimizer import Losses
 from harness.trainer import WIDER, Trainer
@@ -80,7 +81,9 @@ def hours(job: Job, all_runs: list[Runs]) -> dict[str, float]:
     test, tested = traffic.Traffic(), sum(runs.times * runs.test for runs in all_runs)
     wide = WIDER * schedule.batch_size
     if tested:
-        test = traffic.count(partial(model.eval(), torch.empty(wide, train.args[0].sizes.points, 3, device="meta")))
+        assert isinstance(model, Classifier)
+        clouds = torch.empty(wide, train.args[0].sizes.points, 3, device="meta")
+        test = traffic.count(partial(model.eval(), clouds, None, *model.group(clouds)))
     tests = math.ceil(schedule.epochs / schedule.evaluate_every) * tested / wide
     return {
         name: (steps * step.seconds(replayed) + tests * test.seconds(replayed)) / 3600

@@ -36,14 +36,11 @@ GATHERS = {"index", "index_select", "gather"}  # read no more than they write
 
 
 class AsOnCuda(TorchFunctionMode):
-    """CUDA's fused attention and dropout and, if `half`, its autocast, none of which the meta device has."""
-
-    def __init__(self, half: bool) -> None:
-        self.half = half
+    """CUDA's fused attention and dropout and, while it is switched on, its autocast. The meta device has none."""
 
     def __torch_function__(self, func: Callable, _: object, args: tuple = (), kwargs: Fields | None = None) -> object:
         name, kwargs = func.__name__, kwargs or {}
-        if self.half and (name in IN_HALF or name in IN_FP32):
+        if torch.is_autocast_enabled("cuda") and (name in IN_HALF or name in IN_FP32):
             dtype = torch.float16 if name in IN_HALF else torch.float32
             args = tree_map_only(Tensor, lambda x: x.to(dtype) if x.is_floating_point() else x, args)
         if name in TO_FP32 and args[0].dtype == torch.float16:
@@ -119,7 +116,8 @@ def count(
         optimizer = muon.Muon([{"params": matrices, "muon": True}], 1, torch.float16)
         optimizer.state.update({p: {"momentum": torch.empty_like(p), "step": p.new_empty(())} for p in matrices})
     with Traffic() as traffic, torch.set_grad_enabled(schedule is not None):
-        with AsOnCuda(half):
+        with AsOnCuda(), torch.autocast("cuda", enabled=False):  # which puts the switch back afterwards
+            torch.set_autocast_enabled("cuda", half)  # the context itself wants a GPU for that
             loss = forward()
         if schedule:
             gradients = torch.autograd.grad(loss, trained, allow_unused=True)

@@ -6,6 +6,7 @@ import torch.nn.functional as F
 from support import sphere
 
 import classifier
+import fps_knn
 import models
 from fps_knn import InputError
 
@@ -34,3 +35,12 @@ def test_smoothing_leaves_the_stated_share_on_the_label():
     logits = torch.randn(1, 4)
     expected = -(F.log_softmax(logits[0], 0) * torch.tensor([0.1, 0.7, 0.1, 0.1])).sum()
     assert classifier.cross_entropy(logits, torch.tensor([1]), 0.3).item() == pytest.approx(expected.item())
+
+
+@pytest.mark.parametrize("readout", ["class", "b"])
+def test_kept_groups_give_the_same_logits_without_a_search(readout, monkeypatch):
+    encoder = models.Transformer(models.EncoderConfig(points=64, width=12, depth=1, embed_width=4, class_token=True))
+    model, points = classifier.Classifier(encoder, classifier.Config(3, readout)).eval(), sphere(2, 64)
+    expected, groups = model(points), model.group(points)
+    monkeypatch.delattr(fps_knn, "group")
+    assert torch.equal(model(points, None, *groups), expected)

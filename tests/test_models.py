@@ -220,6 +220,26 @@ def test_dgcnn_in_half_precision_finds_the_statistics_and_gradients_of_fp32(dtyp
         assert torch.cosine_similarity(a.grad.flatten(), b.grad.flatten(), 0) > 0.8
 
 
+@pytest.mark.parametrize(
+    ("dtype", "stream", "error"), [(torch.float16, torch.float16, 0.005), (torch.bfloat16, torch.float32, 0.04)]
+)
+def test_twelve_blocks_in_half_precision_stay_near_float64(dtype, stream, error):
+    rounded, points = demo_encoder("transformer", depth=12, class_token=True).eval(), sphere(2, 128)
+    exact, (centers, _) = copy.deepcopy(rounded).double(), rounded.group(points).cut(points)
+    tokens, weights = torch.randn(2, 16, rounded.dim).to(dtype), torch.randn(2, 17, rounded.dim)
+    with torch.autocast("cpu", dtype):
+        found = rounded.attend(centers, tokens)
+    expected = exact.attend(centers.double(), tokens.double())
+    assert found.dtype == stream and (found - expected).norm() < error * expected.norm()
+
+    def gradient(output, encoder):
+        parts = torch.autograd.grad((output * weights).sum(), [encoder.cls_token, *encoder.stack.parameters()])
+        return torch.cat([part.flatten() for part in parts])
+
+    found, expected = gradient(found, rounded), gradient(expected, exact)
+    assert (found - expected).norm() < error * expected.norm()
+
+
 # In someone else's repository
 
 EVERY_ENCODER = pytest.mark.parametrize("name", models.ENCODERS)
@@ -239,7 +259,7 @@ def norms(module):
 
 @EVERY_ENCODER
 def test_local_features_are_what_is_pooled(name):
-    encoder, points = demo_encoder(name).eval(), sphere(2, 256)
+    encoder, points = demo_encoder(name, pooling="sum").eval(), sphere(2, 256)  # the papers' pooling
     positions, features = encoder.local_features(points)
     assert positions.shape == (*features.shape[:2], 3)
     assert (positions[:, :, None] == points[:, None]).all(-1).any(-1).all()

@@ -21,10 +21,15 @@ def test_schedules():
     assert kl_share[[0, 2, 3]].tolist() == pytest.approx([0, 0.5, 1])
 
 
-def test_gumbel_argmax_samples_the_softmax():
-    logits = torch.tensor([0.0, 1, 2]).expand(20_000, 3)
-    shares = tokenizer.add_gumbel(logits).argmax(1).bincount() / 20_000
-    np.testing.assert_allclose(shares, logits[0].softmax(0), atol=0.01)
+@pytest.mark.parametrize("sample", [tokenizer.draw, lambda logits: tokenizer.add_gumbel(logits).argmax(-1)])
+def test_a_draw_and_a_gumbel_argmax_both_sample_the_softmax(sample):
+    logits = torch.tensor([[0.0, 1, -torch.inf, 2], [3, 0, 1, 2]])
+    for codes, row in zip(sample(logits.expand(20_000, 2, 4)).T, logits, strict=True):
+        np.testing.assert_allclose(codes.bincount() / 20_000, row.softmax(0), atol=0.01)
+
+
+def test_a_draw_stays_in_the_codebook_after_an_overflow():
+    assert 0 <= tokenizer.draw(torch.full((1, 4), torch.nan)) < 4
 
 
 @pytest.mark.slow

@@ -96,12 +96,12 @@ def test_tokenizer_fold(training):
     assert_same(tokenizer.Fold(10, 4, 16), training, fast, literal.patch_fold, randn(5, 10))
 
 
-def test_hard_gumbel_tokens():
+def test_hard_tokens():
     def fast(model, *patches):
-        return model.tokenize(*patches)
+        return model.tokenize(*patches, noise=False)
 
     def slow(model, *patches):
-        return literal.tokenize(model, *patches)
+        return literal.tokenize(model, *patches, noise=False)
 
     assert_same(tokenizer.Tokenizer(TOKENIZER), False, fast, slow, randn(2, 8, 3), randn(2, 8, 8, 3))
 

@@ -2,6 +2,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+import models
 from bench import traffic
 from harness.optimizer import Schedule
 
@@ -28,6 +29,14 @@ def test_a_product_is_cast_as_by_autocast_and_bound_by_its_arithmetic(half, laun
     casts = 2 * (4 + 2) * n if half else 0
     assert (counted.launches, counted.bytes) == (launches, casts + 3 * n * (2 if half else 4))
     assert counted.seconds() == pytest.approx(2 * 8192**3 / rate + casts / 750e9 + 3e-6 * launches)
+
+
+def test_a_layer_norm_is_cast_to_fp32_unless_it_switches_autocast_off():
+    x = meta(10_000, 100, dtype=torch.float16)
+    theirs, ours = (kind(100, device="meta") for kind in (torch.nn.LayerNorm, models.LayerNorm))
+    assert traffic.count(lambda: theirs(x)).bytes == pytest.approx((2 + 4 + 4 + 4) * x.numel(), rel=0.03)
+    assert traffic.count(lambda: ours(x)).bytes == pytest.approx((2 + 2) * x.numel(), rel=0.03)
+    assert not torch.is_autocast_enabled("cuda")
 
 
 def test_attention_never_writes_its_scores():

@@ -61,7 +61,9 @@ def tapes(monkeypatch):
 
     monkeypatch.setattr(graphs, "record", record)
     monkeypatch.setattr(graphs, "slower", lambda _: False)
-    monkeypatch.setattr(fps_knn, "argsort", partial(torch.argsort, dim=-1))  # as on a GPU: NumPy's sort leaves no trace
+    # As on a GPU: NumPy leaves no trace.
+    monkeypatch.setattr(fps_knn, "argsort", partial(torch.argsort, dim=-1))
+    monkeypatch.setattr(fps_knn, "arg_extreme", lambda x, largest: x.topk(1, largest=largest).indices)
     return made
 
 
