@@ -97,7 +97,7 @@ class Hardware:
             # glibc would return each large tensor's memory to the system, and fault it in again in the next step.
             mallopt, trim_threshold, mmap_max = ctypes.CDLL(None).mallopt, -1, -4
             mallopt(mmap_max, 0)
-            mallopt(trim_threshold, 2**31 - 1)
+            mallopt(trim_threshold, -1)  # never
 
     def autocast(self, enabled: bool = True, cache: bool = True) -> contextlib.AbstractContextManager:
         dtype = torch.float16 if self.precision == "fp16" else torch.bfloat16
