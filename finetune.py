@@ -155,8 +155,8 @@ def train(
     test, truth = hardware.hold(scored_clouds(dataset, count, hardware, pool)), dataset.labels[dataset.test]
     clouds, labels = hardware.hold(pool[dataset.train]), dataset.labels.to(hardware.device)
     extents = dataset.extents.to(hardware.device)
-    groups = zip(*(model.group(batch.to(hardware.device)) for batch in test.split(256)), strict=True)
-    scored = test, extents[dataset.test], *(hardware.hold(torch.cat(part)) for part in groups)
+    groups = [model.group(batch.to(hardware.device)) for batch in test.split(256)]  # once for all evaluations
+    scored = test, extents[dataset.test], *(torch.cat(parts) for parts in zip(*groups, strict=True))
     if recipe.use_size:
         model.sizes.fit(dataset.extents[dataset.train])
 

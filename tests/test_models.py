@@ -8,7 +8,7 @@ from dataclasses import replace
 import pytest
 import support
 import torch
-from support import ROOT, Trap, parameters, sphere
+from support import ROOT, Trap, in_one_graph, parameters, sphere
 from torch import nn
 
 import classifier
@@ -238,6 +238,13 @@ def test_twelve_blocks_in_half_precision_stay_near_float64(dtype, stream, error)
 
     found, expected = gradient(found, rounded), gradient(expected, exact)
     assert (found - expected).norm() < error * expected.norm()
+
+
+@pytest.mark.slow
+def test_a_transformer_compiles_whole_in_fp16():
+    encoder = demo_encoder("transformer", class_token=True)
+    with torch.autocast("cpu", torch.float16):
+        in_one_graph(lambda points: encoder(points).float().square().mean(), sphere(2, 128))
 
 
 # In someone else's repository
