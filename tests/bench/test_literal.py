@@ -96,12 +96,16 @@ def test_tokenizer_fold(training):
     assert_same(tokenizer.Fold(10, 4, 16), training, fast, literal.patch_fold, randn(5, 10))
 
 
-def test_hard_tokens():
+@pytest.mark.parametrize("noise", [False, True])
+def test_hard_tokens(noise, monkeypatch):
+    # The same distribution (see test_tokenizer.py), from the random numbers that the literal form takes.
+    monkeypatch.setattr(tokenizer, "draw", lambda logits: tokenizer.add_gumbel(logits).argmax(-1))
+
     def fast(model, *patches):
-        return model.tokenize(*patches, noise=False)
+        return model.tokenize(*patches, noise=noise)
 
     def slow(model, *patches):
-        return literal.tokenize(model, *patches, noise=False)
+        return literal.tokenize(model, *patches, noise=noise)
 
     assert_same(tokenizer.Tokenizer(TOKENIZER), False, fast, slow, randn(2, 8, 3), randn(2, 8, 8, 3))
 
