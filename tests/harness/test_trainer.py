@@ -6,11 +6,11 @@ import os
 import shutil
 import signal
 import subprocess
-import time
+import sys
 
 import pytest
 import torch
-from support import demo, refused, result, same_weights, script, write_folder
+from support import ROOT, demo, refused, result, same_weights, script, write_folder
 
 import detect
 import dvae
@@ -118,19 +118,36 @@ def test_a_resumed_run_equals_an_unbroken_one(tmp_path, trained, monkeypatch, ca
     assert demo(stage, tmp_path / "broken", *flags) | {"seconds": 0} == whole | {"seconds": 0}
 
 
+# pretrain.py, but it says when it is halfway and waits there, alive, so that it cannot finish before the signal.
+WAITS_HALFWAY = """
+import signal, sys, time
+import pretrain
+from harness.trainer import Trainer
+signal.signal(signal.SIGINT, signal.default_int_handler)
+def step(trainer, *batch, step=Trainer.step):
+    if trainer.progress > 0.5:
+        print("halfway", flush=True)
+        time.sleep(300)
+    step(trainer, *batch)
+Trainer.step = step
+pretrain.main(sys.argv[1:])
+"""
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("sign", [signal.SIGKILL, signal.SIGTERM, signal.SIGINT], ids=lambda sign: sign.name)
 def test_a_killed_process_resumes(tmp_path, demo_shapes, sign):
     flags = ["--encoder", "pointnet", "--epochs", 5, "--device", "cpu"]
     command = script("pretrain", "--preset", "demo", "--out", tmp_path / "broken", *flags)
-    with subprocess.Popen(
-        command, stderr=subprocess.PIPE, text=True, preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)
-    ) as process:
-        while len(runs.read_log(tmp_path / "broken")) < 2 and process.poll() is None:
-            time.sleep(0.01)
-        assert "another process" in refused(pretrain, *command[2:])
-        process.send_signal(sign)
+    waiting = [sys.executable, "-c", WAITS_HALFWAY, *command[2:]]
+    with subprocess.Popen(waiting, cwd=ROOT, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as process:
+        try:
+            assert "halfway\n" in process.stdout
+            assert "another process" in refused(pretrain, *command[2:])
+        finally:
+            process.send_signal(sign)
         assert "Traceback" not in process.communicate()[1]
+    assert len(runs.read_log(tmp_path / "broken")) == 2
     assert "training" in models.load_checkpoint(tmp_path / "broken")
     subprocess.run(command, check=True)
     demo(pretrain, tmp_path / "whole", *flags)
