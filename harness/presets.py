@@ -1,8 +1,8 @@
 """Every number that is not the papers', whose own stand at the top of each stage.
 
 A line applies to the runs that all the words of its key describe, and later lines win. The words are a stage, a
-method or recipe, an encoder, `patches` or `whole cloud`, and in classification the protocol, `shapes` or `scans`,
-and the paper's augmentation and read-out. A `small set` is a user's own.
+method or recipe, an encoder, `patches` or `whole cloud`, its stride, and in classification the protocol, `shapes` or
+`scans`, and the paper's augmentation and read-out. A `small set` is a user's own.
 """
 
 from __future__ import annotations
@@ -60,19 +60,22 @@ SMALL: Preset = {
     ("dvae|pretrain|finetune|robustness|saliency|fewshot",): dict(optimizer="muon", muon_limit=128),
 
     ("pretrain",):                    dict(epochs=14, batch_size=64, lr=3e-3),
-    ("pretrain", "rae"):              dict(epochs=32, regressor_depth=1, decoder_depth=1, momentum=0.99),
+    ("pretrain", "rae"):              dict(epochs=64, regressor_depth=1, decoder_depth=1, momentum=0.99),
     ("pretrain", "dae|mae"):          dict(decoder_depth=1, decoder_width=512),
     ("pretrain", "dae", "dgcnn"):     dict(epochs=12),
     # In a short run the masked patches alone teach a small Transformer little.
     ("pretrain", "dae", "transformer|hierarchical"): dict(global_weight=0.2),
 
-    ("probe", "transformer"):               dict(stride=4),  # more patches, of the same radius
+    # Twice as many patches, of the same radius.
+    ("probe", "transformer", "stride 8"):                   dict(stride=4),
+    ("finetune|fewshot", "rae", "transformer", "stride 8"): dict(stride=4),
+
     ("finetune|robustness|saliency",):      dict(epochs=6, batch_size=64, lr=3e-3, evaluate_every=2),
     ("finetune|robustness", "whole cloud"): dict(epochs=16, lr=5e-3, muon_limit=256),
+    ("finetune", "rae", "transformer", "full"): dict(epochs=12, lr=2e-3),
     ("finetune|robustness|saliency", "small set"): dict(batch_size=16, lr=2e-3),
     ("finetune", "shapes"):                 dict(votes=5),
     ("fewshot",):                           dict(epochs=10, batch_size=16, lr=2e-3, evaluate_every=10),
-    ("fewshot", "rae", "transformer"):      dict(stride=4),
     ("finetune|fewshot",):                  dict(smoothing=0.2),
     # These runs are too short to gain from scaling and shifting. Read-out (a) spends the regressor's time on steps.
     ("finetune|fewshot|saliency", "scale+translate"): dict(augment="none"),

@@ -118,6 +118,15 @@ def test_an_estimate_writes_nothing(tmp_path, capsys, module):
     assert json.loads(capsys.readouterr().out.splitlines()[-1])["seconds"] >= 0 and not any(tmp_path.iterdir())
 
 
+@pytest.mark.parametrize("module", [probe, finetune, fewshot])
+def test_small_doubles_the_patches_of_its_own_encoder_and_leaves_a_paper_size_one_alone(module):
+    def patches(pretrained_as):
+        start = stage.Start("small", stage.Start.of(pretrained_as, recipe="rae").sizes, "rae")
+        return start.sizes.patches, module.configure(start).sizes.patches
+
+    assert patches("small") == (32, 64) and patches("paper") == (64, 64)
+
+
 @pytest.mark.slow
 def test_each_paper_size_recipe_takes_real_steps(tmp_path):
     """With a real ViT-B from the hub, which is a 350 MB download."""
