@@ -1,8 +1,8 @@
 """Every number that is not the papers', whose own stand at the top of each stage.
 
 A line applies to the runs that all the words of its key describe, and later lines win. The words are a stage, a
-method or recipe, an encoder, `patches` or `whole cloud`, its stride, and in classification the protocol, `shapes` or
-`scans`, and the paper's augmentation and read-out. A `small set` is a user's own.
+method or recipe, an encoder, `patches` or `whole cloud`, its stride, `pre-trained` or `scratch`, and in classification
+the protocol, `shapes` or `scans`, and the paper's augmentation and read-out. A `small set` is a user's own.
 """
 
 from __future__ import annotations
@@ -72,7 +72,8 @@ SMALL: Preset = {
 
     ("finetune|robustness|saliency",):      dict(epochs=6, batch_size=64, lr=3e-3, evaluate_every=2),
     ("finetune|robustness", "whole cloud"): dict(epochs=16, lr=5e-3, muon_limit=256),
-    ("finetune", "rae", "transformer", "full"): dict(epochs=12, lr=2e-3),
+    ("finetune", "rae", "transformer", "full"):            dict(epochs=12, lr=2e-3),
+    ("finetune", "rae", "transformer", "full", "scratch"): dict(lr=4e-3),
     ("finetune|robustness|saliency", "small set"): dict(batch_size=16, lr=2e-3),
     ("finetune", "shapes"):                 dict(votes=5),
     ("fewshot",):                           dict(epochs=10, batch_size=16, lr=2e-3, evaluate_every=10),

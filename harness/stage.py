@@ -75,7 +75,7 @@ class Start:
     def tags(self) -> list[str]:
         """The words by which a table's rows and a preset's lines know it."""
         tags = [self.recipe, self.sizes.encoder, "patches" if self.sizes.on_patches else "whole cloud"]
-        tags.append(f"stride {self.sizes.stride}")
+        tags += [f"stride {self.sizes.stride}", "pre-trained" if self.checkpoint else "scratch"]
         return [*tags, "small set"] if self.small_set else tags
 
     @property
