@@ -31,6 +31,7 @@ FAST: Preset = {  # the papers' models, losses and data
     ("dvae",):                                         dict(epochs=50),
     ("pretrain",):                                     dict(epochs=100),
     ("pretrain", "dae", "dgcnn|dgcnn_seg|pointnet_seg"): dict(epochs=200),
+    ("pretrain", "dae", "transformer"):                dict(init="torch"),  # the paper's N(0, 0.02²) starts far lower
     ("finetune|robustness|saliency",):                 dict(epochs=60, evaluate_every=5),
     ("fewshot",):                                      dict(epochs=40, evaluate_every=10),
     ("segment",):                                      dict(epochs=100, evaluate_every=5),
